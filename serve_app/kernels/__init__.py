@@ -1,0 +1,1 @@
+"""Numeric kernels. They import nothing else of this project."""

@@ -1,0 +1,108 @@
+"""The one step that differs between processors: exact sums of byte products.
+
+A line is 64 bytes of weight codes, four bytes for each of 16 output rows. A quad is four
+signed activation bytes. Their product adds four byte products to each of 16 lanes.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from llvmlite import ir
+
+from serve_app.kernels.cpu.emit import BYTES, I16, I32, INTS, SHORTS, Emitter, Value, constant
+
+QUADS = 8  # in a block of 32 columns
+
+
+def code_shift(e: Emitter, bits: int) -> int:
+    """What `block_products` subtracts from each code: Arm multiplies signed bytes only."""
+    return 128 if bits == 8 and e.isa.byte_product == "sdot" else 0
+
+
+def block_products(e: Emitter, bits: int, codes: Value, rows: list[Value]) -> list[Value]:
+    """For each row of activations, its 16 int32 products with one block of 32 columns."""
+    if e.isa.byte_product == "pairs":
+        return _products_by_pairs(e, bits, codes, rows)
+    add = {"vnni": _add_vnni, "sdot": _add_sdot, "portable": _add_portable}[e.isa.byte_product]
+    lines = _lines(e, bits, codes)
+    if shift := code_shift(e, bits):
+        lines = (e.ir.xor(line, constant(BYTES, shift)) for line in lines)
+    return _accumulate(e, add, INTS(None), lines, rows)
+
+
+def _lines(e: Emitter, bits: int, codes: Value) -> Iterator[Value]:
+    for index in range(bits):
+        line = e.load(BYTES, e.at(codes, 64 * index))
+        yield from (_nibble(e, line, 0), _nibble(e, line, 4)) if bits == 4 else (line,)
+
+
+def _nibble(e: Emitter, line: Value, shift: int) -> Value:
+    shifted = e.ir.lshr(e.ir.bitcast(line, SHORTS), constant(SHORTS, shift))
+    return e.ir.and_(e.ir.bitcast(shifted, BYTES), constant(BYTES, 15))
+
+
+def _accumulate(
+    e: Emitter, add: Callable[..., Value], zero: Value, lines: Iterator[Value], rows: list[Value]
+) -> list[Value]:
+    totals = [zero] * len(rows)
+    for index, line in enumerate(lines):
+        for r, row in enumerate(rows):
+            quad = e.splat(e.load(I32, e.at(row, 4 * index)))
+            totals[r] = add(e, totals[r], line, e.ir.bitcast(quad, BYTES))
+    return totals
+
+
+def _native(e: Emitter, name: str, element: Value, *args: Value) -> Value:
+    """Call an intrinsic that takes one register at a time."""
+    result = ir.VectorType(element, e.isa.register_bits // element.width)
+    parts = zip(*(e.split(arg, 512 // e.isa.register_bits) for arg in args), strict=True)
+    return e.join([e.call(name, result, *part) for part in parts])
+
+
+def _pinned(e: Emitter, vector: Value) -> Value:
+    """The same value, but computed here: LLVM would reorder the sums and run out of registers."""
+    parts = e.split(vector, 512 // e.isa.register_bits)
+    kind = ir.FunctionType(parts[0].type, [parts[0].type])
+    return e.join([e.ir.asm(kind, "", "=v,0", [part], side_effect=True) for part in parts])
+
+
+def _add_vnni(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpbusd.{e.isa.register_bits}"
+    return _native(e, name, I32, total, e.ir.bitcast(line, INTS), e.ir.bitcast(quad, INTS))
+
+
+def _add_sdot(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
+    return _native(e, "llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, line, quad)
+
+
+def _add_portable(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
+    b, eight, sixteen = e.ir, constant(SHORTS, 8), constant(INTS, 16)
+    line, quad = b.bitcast(line, SHORTS), b.bitcast(quad, SHORTS)
+    even = b.mul(b.and_(line, constant(SHORTS, 255)), b.ashr(b.shl(quad, eight), eight))
+    odd = b.mul(b.lshr(line, eight), b.ashr(quad, eight))
+    for pair in (b.bitcast(even, INTS), b.bitcast(odd, INTS)):
+        total = b.add(total, b.add(b.ashr(b.shl(pair, sixteen), sixteen), b.ashr(pair, sixteen)))
+    return total
+
+
+def _products_by_pairs(e: Emitter, bits: int, codes: Value, rows: list[Value]) -> list[Value]:
+    """x86 without VNNI sums pairs in 16 bits, where a block fits if codes are nibbles.
+
+    (2 * 8 * 15 * 127 < 2**15.) So 8-bit codes go through as two nibbles.
+    """
+    wide = e.isa.register_bits == 512
+    multiply_bytes = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
+    multiply_shorts = "llvm.x86.avx512.pmaddw.d.512" if wide else "llvm.x86.avx2.pmadd.wd"
+
+    def add(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
+        return _pinned(e, e.ir.add(total, _native(e, multiply_bytes, I16, line, quad)))
+
+    def products(nibbles: Iterator[Value], weight: int) -> list[Value]:
+        widen = partial(_native, e, multiply_shorts, I32, constant(SHORTS, weight))
+        return [widen(total) for total in _accumulate(e, add, SHORTS(None), nibbles, rows)]
+
+    if bits == 4:
+        return products(_lines(e, 4, codes), 1)
+    low = products((_nibble(e, line, 0) for line in _lines(e, 8, codes)), 1)
+    high = products((_nibble(e, line, 4) for line in _lines(e, 8, codes)), 16)
+    return [e.ir.add(a, b) for a, b in zip(low, high, strict=True)]

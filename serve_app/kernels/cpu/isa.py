@@ -1,0 +1,40 @@
+"""Which instructions the kernels may use. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` lower it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from numba.core.registry import cpu_target
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    byte_product: Literal["vnni", "pairs", "sdot", "portable"]
+    register_bits: int
+    float_rows: int  # rows of a float tile whose sums fit in registers
+    integer_rows: int  # the same for a quantized tile
+    converts_float16: bool = True
+
+
+AVX512_VNNI = InstructionSet("avx512-vnni", "vnni", 512, 12, 8)
+AVX512 = InstructionSet("avx512", "pairs", 512, 12, 8)
+AVX_VNNI = InstructionSet("avx-vnni", "vnni", 256, 6, 4)
+AVX2 = InstructionSet("avx2", "pairs", 256, 6, 4)
+ARM_DOT = InstructionSet("arm-dot", "sdot", 128, 6, 4)
+PORTABLE = InstructionSet("portable", "portable", 128, 3, 2, converts_float16=False)
+
+
+def choose(triple: str, cpu: str, features: str) -> InstructionSet:
+    """The best set for a target, described as LLVM does."""
+    has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if triple.startswith(("aarch64", "arm64")):
+        # LLVM lists no features on macOS, where every processor has the dot product.
+        return ARM_DOT if "dotprod" in has or cpu.startswith("apple") else PORTABLE
+    if {"avx512f", "avx512bw"} <= has:
+        return AVX512_VNNI if "avx512vnni" in has else AVX512
+    if {"avx2", "fma", "f16c"} <= has:
+        return AVX_VNNI if "avxvnni" in has else AVX2
+    return PORTABLE
+
+
+HOST = choose(*cpu_target.target_context.codegen().magic_tuple())

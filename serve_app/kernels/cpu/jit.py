@@ -1,0 +1,37 @@
+"""How kernels are compiled, and where the compiled code is kept."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so reference counts (`_nrt`) would only make threads contend.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+
+def _cache_folder() -> Path:
+    # Numba notices a change only in an entry point's own file, so all sources name the folder.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("NUMBA_CACHE_DIR") or caches / "tokenray" / "kernels")
+    return root / hashlib.sha256(sources).hexdigest()[:16]
+
+
+def kernel(function: Function) -> Function:
+    """Compile an entry point that Python calls, and cache it on disk."""
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_DIR = usual
+
+
+def routine(function: Function) -> Function:
+    """Compile a function that only other compiled code calls."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    return cast(Function, numba.njit(**options)(function))

@@ -1,0 +1,92 @@
+"""Linear layers: `stage` readies a row of input, and `multiply` applies a matrix to all rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.kernels.cpu import tiles
+from serve_app.kernels.cpu import vector as v
+from serve_app.kernels.cpu.emit import LANES, address
+from serve_app.kernels.cpu.isa import HOST
+from serve_app.kernels.cpu.jit import kernel, routine
+from serve_app.kernels.cpu.matrix import Format
+from serve_app.kernels.cpu.team import START, STOP, Worker, claim
+from serve_app.kernels.cpu.tiles import BLOCK, BLOCK_BYTES, PREFETCH_BYTES
+
+_FLOAT_ROWS, _INTEGER_ROWS = HOST.float_rows, HOST.integer_rows
+_INPUT_CACHE_BYTES = 192 << 10  # input rows that stay in the L2 cache while tiles stream past
+
+
+@routine
+def stage(matrix: Any, row: NDArray[np.float32], staged: NDArray[np.float32]) -> None:
+    """Write `row` in the form that `matrix` takes: as it is, or as int8 in blocks of 32."""
+    if matrix.format < Format.INT8.value:
+        for i in range(0, matrix.columns, LANES):
+            v.store(staged, i, v.load(row, i))
+        return
+    # A byte of 4-bit codes holds an even and an odd column, which are unpacked apart.
+    evens_first = matrix.format == Format.INT4.value
+    for block in range(matrix.columns // BLOCK):
+        a, b = v.load(row, block * BLOCK), v.load(row, block * BLOCK + LANES)
+        largest = max(v.lane_max(v.maximum(v.magnitude(a), v.magnitude(b))), np.float32(1e-20))
+        inverse = v.splat(np.float32(127) / largest)
+        a, b = v.nearest(a * inverse), v.nearest(b * inverse)
+        at = block * BLOCK_BYTES
+        v.store_bytes(staged, at, a, evens_first)
+        v.store_bytes(staged, at + LANES, b, evens_first)
+        staged[(at + BLOCK) // 4] = largest / np.float32(127)
+        staged[(at + BLOCK) // 4 + 1] = -v.lane_sum(a + b)
+
+
+@routine
+def multiply(
+    worker: Worker, matrix: Any, staged: NDArray[np.float32], out: NDArray[np.float32], rows: int
+) -> None:
+    """out[:rows] = staged[:rows] @ matrix.T + bias"""
+    quantized = matrix.format >= Format.INT8.value
+    step = _INTEGER_ROWS if quantized else _FLOAT_ROWS
+    row_bytes = matrix.columns // BLOCK * BLOCK_BYTES if quantized else 4 * matrix.columns
+    panel = max(4, _INPUT_CACHE_BYTES // (row_bytes * step)) * step
+    while claim(worker, matrix.tiles):
+        for first in range(0, rows, panel):
+            for tile in range(worker[START], worker[STOP]):
+                for row in range(first, min(rows, first + panel), step):
+                    x = (address(staged[row]), staged.strides[0])
+                    y = (address(out[row]) + 4 * LANES * tile, out.strides[0])
+                    _multiply_tile(matrix, tile, min(step, rows - row), x, y)
+
+
+@routine
+def _multiply_tile(
+    matrix: Any, tile: int, count: int, x: tuple[int, int], y: tuple[int, int]
+) -> None:
+    weights = matrix.weights + tile * matrix.tile_bytes
+    groups = matrix.groups + tile * matrix.groups_bytes
+    bias = (matrix.bias + 4 * LANES * tile, 0)
+    blocks, upcoming = matrix.columns // BLOCK, weights + PREFETCH_BYTES
+    if matrix.format == Format.INT4.value:
+        tiles.int4_tile(count, x, weights, blocks, groups, matrix.group_shift, bias, y)
+    elif matrix.format == Format.INT8.value:
+        tiles.int8_tile(count, x, weights, blocks, groups, matrix.group_shift, bias, y)
+    elif matrix.format == Format.BFLOAT16.value:
+        tiles.bfloat16_tile(count, x, weights, matrix.columns, upcoming, bias, y)
+    elif matrix.format == Format.FLOAT16.value:
+        tiles.float16_tile(count, x, weights, matrix.columns, upcoming, bias, y)
+    else:
+        tiles.float32_tile(count, x, weights, matrix.columns, upcoming, bias, y)
+
+
+@kernel
+def linear(
+    worker: Worker,
+    matrices: NDArray[np.void],  # one descriptor
+    x: NDArray[np.float32],  # [rows, at least the matrix's padded columns]
+    staged: NDArray[np.float32],  # scratch of the same size
+    out: NDArray[np.float32],
+) -> None:
+    """One whole linear layer."""
+    while claim(worker, len(x)):
+        for row in range(worker[START], worker[STOP]):
+            stage(matrices[0], x[row], staged[row])
+    multiply(worker, matrices[0], staged, out, len(x))

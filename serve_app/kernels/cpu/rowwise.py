@@ -1,0 +1,65 @@
+"""Operations on one token's activations."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.kernels.cpu import vector as v
+from serve_app.kernels.cpu.emit import LANES
+from serve_app.kernels.cpu.jit import routine
+
+Row = NDArray[np.float32]
+
+
+@routine
+def add(total: Row, more: Row, size: int) -> None:
+    for i in range(0, size, LANES):
+        v.store(total, i, v.load(total, i) + v.load(more, i))
+
+
+@routine
+def rms_norm(x: Row, weight: Row, epsilon: float, out: Row) -> None:
+    whole = len(weight) // LANES * LANES
+    squares = v.splat(0)
+    for i in range(0, whole, LANES):
+        squares = squares + v.load(x, i) * v.load(x, i)
+    total = v.lane_sum(squares)
+    for i in range(whole, len(weight)):
+        total += x[i] * x[i]
+    scale = np.float32(1 / math.sqrt(total / len(weight) + epsilon))
+    for i in range(0, whole, LANES):
+        v.store(out, i, v.load(x, i) * v.splat(scale) * v.load(weight, i))
+    for i in range(whole, len(weight)):
+        out[i] = x[i] * scale * weight[i]
+
+
+@routine
+def rotary_angles(position: int, frequencies: Row, scale: float, out: NDArray[np.float32]) -> None:
+    """Cosines in out[0], sines in out[1]. The angle is a float32, as in transformers."""
+    for i in range(len(frequencies)):
+        angle = np.float32(position) * frequencies[i]
+        out[0, i], out[1, i] = math.cos(angle) * scale, math.sin(angle) * scale
+
+
+@routine
+def rotate(head: Row, angles: NDArray[np.float32]) -> None:
+    half = angles.shape[1]
+    whole = half // LANES * LANES
+    for i in range(0, whole, LANES):
+        a, b = v.load(head, i), v.load(head, half + i)
+        cos, sin = v.load(angles[0], i), v.load(angles[1], i)
+        v.store(head, i, a * cos - b * sin)
+        v.store(head, half + i, b * cos + a * sin)
+    for i in range(whole, half):
+        first, second = head[i], head[half + i]
+        head[i] = first * angles[0, i] - second * angles[1, i]
+        head[half + i] = second * angles[0, i] + first * angles[1, i]
+
+
+@routine
+def silu_gate(both: Row, size: int) -> None:
+    """both[:size] = silu(both[:size]) * both[size:]"""
+    for i in range(0, size, LANES):
+        gate = v.load(both, i)
+        v.store(both, i, gate / (v.splat(1) + v.exp(v.splat(0) - gate)) * v.load(both, size + i))

@@ -1,0 +1,113 @@
+"""Threads that run one kernel together.
+
+Every thread runs the whole kernel. A stage of it is a loop, `while claim(worker, items)`, that
+hands out items to whoever asks and ends once all are done. So a thread that starts late, or
+loses its core between items, holds nobody up.
+"""
+
+import platform
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from serve_app.kernels.cpu.emit import I32, I64, Emitter, Value, primitive
+from serve_app.kernels.cpu.jit import routine
+
+# One thread's view of a job, indexed by the constants below.
+Worker: TypeAlias = NDArray[np.int64]
+START, STOP, THREAD, _THREADS, _COUNTERS, _STAGE_START = range(6)
+
+_SPINS = 3000  # about 0.1 ms; then sleep, so that a preempted thread can have this core
+_CLAIMED, _DONE = 0, 8  # byte offsets of a job's two shared counters
+
+
+class Team:
+    """The calling thread and `size - 1` helpers. One thread at a time may call `run`."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(size - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=_help, args=(inbox,), name="kernels", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def run(self, kernel: Callable[..., None], *args: Any, alone: bool = False) -> None:
+        """Call `kernel(worker, *args)` on every thread, and return when its work is done."""
+        # Fresh state, since a late helper may still look at the last job's. Rows are far enough
+        # apart not to share a cache line; the last holds the counters.
+        size = 1 if alone else self.size
+        state = np.zeros((size + 1, 16), np.int64)
+        state[:size, THREAD] = range(size)
+        state[:size, _THREADS] = size
+        state[:size, _COUNTERS] = state[size].ctypes.data
+        for thread in range(1, size):
+            self._inboxes[thread - 1].put((kernel, state[thread], *args))
+        kernel(state[0], *args)
+
+
+def _help(inbox: "queue.SimpleQueue[Any]") -> None:
+    while job := inbox.get():
+        job[0](*job[1:])
+        del job
+
+
+@routine
+def claim(worker: Worker, items: int) -> bool:
+    """Report this thread's last span done and take the next, `worker[START]:worker[STOP]`.
+
+    Returns False once every item of the stage is done, by whichever thread.
+    """
+    counters, first = worker[_COUNTERS], worker[_STAGE_START]
+    end = first + items
+    if worker[STOP]:
+        _add(counters + _DONE, worker[STOP] - worker[START])
+    taken = _read(counters + _CLAIMED)
+    while taken < end:
+        # Long spans first, for streaming reads; short ones last, so that threads end together.
+        span = max(1, (end - taken) // (2 * worker[_THREADS] - 1))
+        if _swap(counters + _CLAIMED, taken, taken + span):
+            worker[START], worker[STOP] = taken - first, taken - first + span
+            return True
+        taken = _read(counters + _CLAIMED)
+    waits = 0
+    while _read(counters + _DONE) < end:
+        waits += 1
+        if waits < _SPINS:
+            _pause()
+        else:
+            _sleep(30)
+    worker[STOP], worker[_STAGE_START] = 0, end
+    return False
+
+
+@primitive(types.int64, types.int64)
+def _read(e: Emitter, counter: Value) -> Value:
+    return e.ir.load_atomic(e.at(counter), "acquire", 8, typ=I64)
+
+
+@primitive(types.void, types.int64, types.int64)
+def _add(e: Emitter, counter: Value, amount: Value) -> None:
+    e.ir.atomic_rmw("add", e.at(counter), amount, "acq_rel")
+
+
+@primitive(types.boolean, types.int64, types.int64, types.int64)
+def _swap(e: Emitter, counter: Value, expected: Value, new: Value) -> Value:
+    return e.ir.extract_value(e.ir.cmpxchg(e.at(counter), expected, new, "acq_rel", "acquire"), 1)
+
+
+@primitive(types.void)
+def _pause(e: Emitter) -> None:
+    if platform.machine() == "x86_64":
+        e.call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive(types.void, types.int32)
+def _sleep(e: Emitter, microseconds: Value) -> None:
+    e.call("usleep", I32, microseconds)

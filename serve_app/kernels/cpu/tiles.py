@@ -1,0 +1,118 @@
+"""The innermost loops: a few rows of activations times a tile of 16 weight rows.
+
+Each loop is unrolled for every row count that fits in registers. Rows never mix, and each sums
+its columns in order, which is what makes the kernels batch-invariant.
+
+Operands are (address, bytes from one row to the next).
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from serve_app.kernels.cpu.dot import block_products, code_shift
+from serve_app.kernels.cpu.emit import (
+    F32,
+    FLOATS,
+    I8,
+    I64,
+    LANES,
+    Emitter,
+    Value,
+    constant,
+    primitive,
+)
+
+BLOCK = 32  # columns whose activations share a scale
+BLOCK_BYTES = BLOCK + 8  # int8 activations, then float32: their scale, and minus their sum
+GROUP_BYTES = 3 * LANES  # a tile's float16 scales, then its uint8 zero points
+PREFETCH_BYTES = 2048
+
+_INT, _ROWS = types.int64, types.UniTuple(types.int64, 2)
+
+
+def _rows(e: Emitter, operand: Value, count: int) -> list[Value]:
+    start, stride = e.ir.extract_value(operand, 0), e.ir.extract_value(operand, 1)
+    return [e.at(start, row, stride) for row in range(count)]
+
+
+def _start_sums(e: Emitter, initial: Value, count: int) -> list[Value]:
+    return [e.variable(e.load_float32(row)) for row in _rows(e, initial, count)]
+
+
+def _store_sums(e: Emitter, sums: list[Value], out: Value) -> None:
+    for total, row in zip(sums, _rows(e, out, len(sums)), strict=True):
+        e.store(e.ir.load(total), row)
+
+
+def emit_float_tile(
+    load: Callable[[Emitter, Value], Value],
+    width: int,
+    e: Emitter,
+    count: Value,
+    x: Value,
+    tile: Value,
+    depth: Value,
+    upcoming: Value,
+    initial: Value,
+    out: Value,
+) -> None:
+    """out[count, 16] = initial + x[count, depth] @ tile[depth, 16], prefetching `upcoming`."""
+    for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
+        sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
+        with e.loop(depth) as k:
+            e.prefetch(e.at(upcoming, k, width * LANES))
+            weights = load(e, e.at(tile, k, width * LANES))
+            for total, row in zip(sums, inputs, strict=True):
+                value = e.splat(e.load(F32, e.at(row, k, 4)))
+                e.ir.store(e.fma(value, weights, e.ir.load(total)), total)
+        _store_sums(e, sums, out)
+
+
+def emit_quantized_tile(
+    bits: int,
+    e: Emitter,
+    count: Value,
+    x: Value,
+    tile: Value,
+    blocks: Value,
+    groups: Value,
+    group_shift: Value,
+    initial: Value,
+    out: Value,
+) -> None:
+    """The same for int8 activations and weights of `scale * (code - zero)`."""
+    b = e.ir
+    for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
+        sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
+        with e.loop(blocks) as block:
+            codes = e.at(tile, block, 64 * bits)
+            group = e.at(groups, b.lshr(block, group_shift), I64(GROUP_BYTES))
+            for line in range(bits):
+                e.prefetch(e.at(codes, PREFETCH_BYTES + 64 * line))
+            e.prefetch(e.at(group, PREFETCH_BYTES // bits))
+            quads = [e.at(row, block, BLOCK_BYTES) for row in inputs]
+            products = block_products(e, bits, codes, quads)
+            scale = e.load_float16(group)
+            zero = b.uitofp(e.load(ir.VectorType(I8, LANES), e.at(group, 2 * LANES)), FLOATS)
+            zero = b.fsub(zero, constant(FLOATS, code_shift(e, bits)))
+            for total, product, row in zip(sums, products, quads, strict=True):
+                x_scale, minus_sum = (e.splat(e.load(F32, e.at(row, BLOCK + i))) for i in (0, 4))
+                exact = e.fma(zero, minus_sum, b.sitofp(product, FLOATS))
+                b.store(e.fma(exact, b.fmul(scale, x_scale), b.load(total)), total)
+        _store_sums(e, sums, out)
+
+
+def _compiled(name: str, emit: Any, integers: int) -> Any:
+    emit.__name__ = name
+    return primitive(types.void, _INT, _ROWS, *[_INT] * integers, _ROWS, _ROWS)(emit)
+
+
+float32_tile = _compiled("float32_tile", partial(emit_float_tile, Emitter.load_float32, 4), 3)
+float16_tile = _compiled("float16_tile", partial(emit_float_tile, Emitter.load_float16, 2), 3)
+bfloat16_tile = _compiled("bfloat16_tile", partial(emit_float_tile, Emitter.load_bfloat16, 2), 3)
+int8_tile = _compiled("int8_tile", partial(emit_quantized_tile, 8), 4)
+int4_tile = _compiled("int4_tile", partial(emit_quantized_tile, 4), 4)
