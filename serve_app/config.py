@@ -1,0 +1,97 @@
+"""The `args` block of a Serve config. docs/configuration.md describes every key."""
+
+import difflib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from serve_app.errors import SetupError, describe_invalid
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _auto_is_unset(value: Any) -> Any:
+    return None if _word(value) == "auto" else value
+
+
+AnyCase = BeforeValidator(_word)
+Auto = BeforeValidator(_auto_is_unset)
+
+
+def unknown_key(key: object, known: list[str]) -> ValueError:
+    nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else f"the keys are {', '.join(known)}"
+    return ValueError(f"unknown key {key!r}; {hint}")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, str_strip_whitespace=True, coerce_numbers_to_str=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        for key in data:
+            if key not in cls.model_fields:
+                raise unknown_key(key, list(cls.model_fields))
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class ModelConfig(Section):
+    source: str = Field(min_length=1)
+    name: str = Field(default_factory=lambda data: data.get("source", ""), min_length=1)
+    quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] = "none"
+    gpu: Annotated[NonNegativeFloat | None, Auto] = None
+    device: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
+    cpus: Annotated[NonNegativeFloat | None, Auto] = None
+    threads: Annotated[PositiveInt | None, Auto] = None
+    max_context: Annotated[Annotated[int, Field(ge=2)] | None, Auto] = None
+    kv_cache_gb: Annotated[PositiveFloat | None, Auto] = None
+    max_batch: PositiveInt = 32
+    max_queue: int = Field(256, ge=0)
+    autoscaling: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check_resources(self) -> Self:
+        for key, amount in (("gpu", self.gpu), ("cpus", self.cpus)):
+            if amount and amount > 1 and not amount.is_integer():
+                raise ValueError(f"{key} is {amount}, but above 1 it must be a whole number")
+        if self.gpu and self.device != "cpu":
+            raise ValueError("no runner computes on a GPU; remove 'gpu' or set 'device: cpu'")
+        return self
+
+
+class Config(Section):
+    models: list[ModelConfig] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        name, count = Counter(model.name for model in self.models).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{count} models are named {name!r}; give each its own 'name'")
+        return self
+
+
+def parse_config(args: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(args)
+    except ValidationError as error:
+        place, problem = describe_invalid(error)
+        raise SetupError(f"{'.'.join(filter(None, ['args', place]))}: {problem}") from None

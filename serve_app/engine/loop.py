@@ -1,0 +1,113 @@
+"""Runs an engine on its own thread, and streams its results to asyncio."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from serve_app.engine.core import Engine
+from serve_app.engine.sequence import Sequence
+from serve_app.errors import GenerationError
+from serve_app.types import Job, Progress
+
+logger = logging.getLogger(__name__)
+
+# A report of eight tokens costs Ray as much as a report of one, and that time is taken from the
+# kernels. So a stream's first and last tokens leave at once, and the others at an interval that
+# grows with the number of streams.
+_MIN_INTERVAL_S, _INTERVAL_PER_STREAM_S, _MAX_INTERVAL_S = 0.05, 0.012, 0.25
+_HEARTBEAT_S = 2.0
+
+
+@dataclass(eq=False)
+class _Stream:
+    reports: asyncio.Queue[Progress] = field(default_factory=asyncio.Queue)
+    reported_at: float = 0.0
+    has_tokens: bool = False
+
+
+class EngineLoop:
+    """Create it on the event loop that will call `stream`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._event_loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._sequences: dict[_Stream, Sequence] = {}  # the engine thread's own
+        self._flushed_at = 0.0
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+
+    async def stream(self, job: Job) -> AsyncGenerator[Progress]:
+        """Run a job. Closing the generator cancels it."""
+        stream = _Stream()
+        self._commands.put(partial(self._add, stream, job))
+        try:
+            while True:
+                progress = await stream.reports.get()
+                yield progress
+                if progress.is_last:
+                    return
+        finally:
+            self._commands.put(partial(self._cancel, stream))
+
+    def _add(self, stream: _Stream, job: Job) -> None:
+        stream.reported_at = time.monotonic()
+        self._sequences[stream] = self.engine.add(job)
+
+    def _cancel(self, stream: _Stream) -> None:
+        if sequence := self._sequences.pop(stream, None):
+            self.engine.cancel(sequence)
+
+    def _run(self) -> None:
+        while True:
+            while not self._sequences or not self._commands.empty():
+                command = self._commands.get()
+                if command is None:
+                    return
+                command()
+            try:
+                self.engine.step()
+            except Exception:
+                logger.exception("A step failed, and with it the requests in its batch")
+                for sequence in list(self.engine.scheduler.running):
+                    sequence.progress.error = GenerationError("The model failed on this batch.")
+                    self.engine.cancel(sequence)
+            self._report()
+
+    def _report(self) -> None:
+        now = time.monotonic()
+        interval = max(_MIN_INTERVAL_S, _INTERVAL_PER_STREAM_S * len(self._sequences))
+        flush = now - self._flushed_at >= min(interval, _MAX_INTERVAL_S)
+        if flush:
+            self._flushed_at = now
+        due = []
+        for stream, sequence in list(self._sequences.items()):
+            progress = sequence.progress
+            if progress.is_last:
+                del self._sequences[stream]
+            elif progress.tokens and (flush or not stream.has_tokens):
+                stream.has_tokens = True
+            elif now - stream.reported_at < _HEARTBEAT_S:
+                continue
+            stream.reported_at = now
+            due.append((stream, sequence.report()))
+        if due:
+            self._event_loop.call_soon_threadsafe(_deliver, due)
+
+
+def _deliver(reports: list[tuple[_Stream, Progress]]) -> None:
+    for stream, progress in reports:
+        stream.reports.put_nowait(progress)

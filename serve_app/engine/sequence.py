@@ -1,0 +1,50 @@
+"""One job's state inside the engine."""
+
+import hashlib
+from array import array
+
+from serve_app.types import Job, Progress
+
+
+class Sequence:
+    def __init__(self, job: Job, max_context: int) -> None:
+        self.sampling = job.sampling
+        self.tokens = array("i", [*job.prompt, *job.generated])
+        self.prompt_length = len(job.prompt)
+        wanted = max_context if job.sampling.max_tokens is None else job.sampling.max_tokens
+        self.max_length = min(max_context, self.prompt_length + wanted)
+        self.stop_tokens = frozenset(job.sampling.stop_token_ids)
+        self.blocks: list[int] = []
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.cached_tokens: int | None = None  # of the prompt, when first admitted
+        # The first position whose logits nobody has seen yet.
+        scoring = job.sampling.score_prompt and not job.generated
+        self.unread = 0 if scoring else len(self.tokens) - 1
+        self.progress = Progress()  # not yet reported
+        self._digests: list[bytes] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def digest(self, index: int, block_size: int) -> bytes:
+        """Names the tokens up to the end of block `index`."""
+        while len(self._digests) <= index:
+            start = len(self._digests) * block_size
+            before = self._digests[-1] if self._digests else b""
+            block = self.tokens[start : start + block_size].tobytes()
+            self._digests.append(hashlib.sha256(before + block).digest())
+        return self._digests[index]
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.progress.tokens.append(token)
+        if token in self.stop_tokens:
+            self.progress.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_length:
+            self.progress.finish_reason = "length"
+
+    def report(self) -> Progress:
+        progress, self.progress = self.progress, Progress()
+        progress.cached_tokens = self.cached_tokens or 0
+        return progress

@@ -1,0 +1,82 @@
+"""Errors that users see. Each message is one line that names the cause."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class SetupError(Exception):
+    """The config, or a model that it names, cannot be served."""
+
+
+class RequestError(Exception):
+    """One request cannot be answered. Each protocol gives this its own shape."""
+
+    status = 400
+    code: str | None = None
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message, field)  # both, so that pickling keeps them
+        self.message, self.field = message, field
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class ContextOverflowError(RequestError):
+    code = "context_length_exceeded"
+
+
+class UnknownModelError(RequestError):
+    status, code = 404, "model_not_found"
+
+
+class TooLargeError(RequestError):
+    status = 413
+
+
+class OverloadedError(RequestError):
+    status, code = 429, "rate_limit_exceeded"
+
+
+class GenerationError(RequestError):
+    status = 500
+
+
+class UnavailableError(RequestError):
+    status = 503
+
+
+@contextmanager
+def naming_model(name: str) -> Iterator[None]:
+    """Say which model a SetupError is about."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"model {name!r}: {error}") from None
+
+
+def context_overflow(limit: int, tokens: int | str, field: str) -> ContextOverflowError:
+    # Clients such as LiteLLM know an overflow by these opening words.
+    return ContextOverflowError(
+        f"This model's maximum context length is {limit} tokens, but '{field}' has {tokens} "
+        "tokens, which leaves no room for an answer.",
+        field,
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def describe_invalid(error: "ValidationError") -> tuple[str, str]:
+    """The path of the first invalid field, such as `messages[0].role`, and what is wrong."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    # Names in angle brackets tag the arms of a union, and are no part of the input.
+    path = "".join(step for step in steps if not step.startswith(".<"))
+    return path.removeprefix("."), first["msg"].removeprefix("Value error, ")

@@ -1,0 +1,1 @@
+"""Runners compute logits. They are the only code that knows what a model is made of."""

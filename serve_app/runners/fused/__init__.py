@@ -1,0 +1,1 @@
+"""Llama-shaped decoders on our own CPU kernels, with no torch."""
