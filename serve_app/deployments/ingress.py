@@ -1,0 +1,27 @@
+"""The ingress deployment: the protocols and the service, wired to Ray's handles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from serve_app.catalog import ModelSpec
+from serve_app.deployments.pool import ReplicaPool
+from serve_app.deployments.tokenizer import RemoteTokenizers
+from serve_app.protocols.api import create_api
+from serve_app.service import Service
+
+
+class Ingress:
+    def __init__(
+        self,
+        specs: Sequence[ModelSpec],
+        models: Sequence[DeploymentHandle[Any]],
+        tokenizer: DeploymentHandle[Any],
+    ) -> None:
+        pools = [ReplicaPool(spec, handle) for spec, handle in zip(specs, models, strict=True)]
+        self._service = Service(pools, RemoteTokenizers(tokenizer))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_api(self._service)

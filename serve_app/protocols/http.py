@@ -1,0 +1,115 @@
+"""What every HTTP protocol needs: JSON bodies, server-sent events, and noticing a client leave."""
+
+import asyncio
+import codecs
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from serve_app.errors import RequestError, TooLargeError, describe_invalid
+
+Body = TypeVar("Body", bound=BaseModel)
+Result = TypeVar("Result")
+
+MAX_BODY_BYTES = 16 << 20
+KEEP_ALIVE_S = 10.0
+
+
+async def read_body(request: Request, schema: type[Body]) -> Body:
+    """Parse a JSON body whatever its Content-Type says: `curl -d` calls it a form."""
+    raw = bytearray()
+    async for part in request.stream():
+        raw += part
+        if len(raw) > MAX_BODY_BYTES:
+            raise TooLargeError(f"The request body is larger than {MAX_BODY_BYTES} bytes.")
+    try:
+        data = from_json(raw.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise RequestError(f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise RequestError("The request body must be a JSON object.")
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        field, problem = describe_invalid(error)
+        raise RequestError(f"Invalid '{field}': {problem}.", field) from None
+
+
+def event(data: Any, name: str | None = None) -> str:
+    # ASCII, since some clients split lines at U+2028 and U+0085 too.
+    line = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"event: {name}\n{line}" if name else line
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """Await `work`, but cancel it if the client leaves. The body must have been read."""
+    async with _running(work) as task, _running(_disconnect(request.receive)) as left:
+        await asyncio.wait([task, left], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+@asynccontextmanager
+async def _running(work: Coroutine[Any, Any, Result]) -> AsyncIterator[asyncio.Task[Result]]:
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])
+
+
+class EventStream(Response):
+    """Headers wait for the first event, so that an early failure is still a plain HTTP error."""
+
+    def __init__(
+        self, events: AsyncGenerator[str], on_error: Callable[[RequestError], str]
+    ) -> None:
+        self.status_code, self.background = 200, None
+        self.media_type = "text/event-stream"
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        self._events, self._on_error = events, on_error
+        self._started = False
+        self._written_at = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with _running(self._keep_alive(send)):
+            await while_connected(Request(scope, receive), self._pump(send))
+        await send({"type": "http.response.body"})
+
+    async def _pump(self, send: Send) -> None:
+        try:
+            async with aclosing(self._events):
+                async for text in self._events:
+                    await self._write(send, text)
+        except RequestError as error:
+            if not self._started:
+                raise
+            await self._write(send, self._on_error(error))
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self._written_at + KEEP_ALIVE_S - time.monotonic())
+            if time.monotonic() >= self._written_at + KEEP_ALIVE_S:
+                await self._write(send, ": keep-alive\n\n")
+
+    async def _write(self, send: Send, text: str) -> None:
+        self._written_at = time.monotonic()
+        if not self._started:
+            self._started = True
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})

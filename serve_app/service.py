@@ -1,0 +1,113 @@
+"""One generation, end to end, for any protocol."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from serve_app.errors import RequestError, UnknownModelError, context_overflow
+from serve_app.text.answer import Answer
+from serve_app.text.vocabulary import Vocabulary
+from serve_app.types import Chat, Delta, Job, ModelCard, Progress, Request
+
+
+class Tokenizers(Protocol):
+    async def encode(self, model: str, prompt: str | Chat) -> list[int]: ...
+
+    async def vocabulary(self, model: str) -> Vocabulary: ...
+
+
+class Replicas(Protocol):
+    """All replicas of one model, and the queue in front of them."""
+
+    card: ModelCard
+
+    def generate(self, job: Job) -> AsyncGenerator[Progress]: ...
+
+    async def status(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A request that has passed every check, and has not started."""
+
+    request: Request
+    job: Job
+    vocabulary: Vocabulary
+    replicas: Replicas
+
+    async def deltas(self) -> AsyncGenerator[Delta]:
+        """Run it. Closing the generator frees the sequence in its replica."""
+        answer = Answer(self.request, self.job, self.vocabulary)
+        async with aclosing(self.replicas.generate(self.job)) as reports:
+            async for progress in reports:
+                if progress.error:
+                    raise progress.error
+                delta = answer.advance(progress)
+                if delta.finish_reason:
+                    break
+                if delta.text or delta.tokens:
+                    yield delta
+        yield delta
+
+
+class Service:
+    def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
+        self._models: Mapping[str, Replicas] = {model.card.name: model for model in models}
+        self._tokenizers = tokenizers
+
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [model.card for model in self._models.values()]
+
+    def card(self, name: str | None) -> ModelCard:
+        """The named model; the first answers requests that name none."""
+        if not name:
+            return self.cards[0]
+        if name not in self._models:
+            served = ", ".join(self._models)
+            problem = f"The model {name[:200]!r} does not exist. This server has: {served}."
+            raise UnknownModelError(problem, "model")
+        return self._models[name].card
+
+    async def status(self) -> dict[str, Any]:
+        reports = await asyncio.gather(*(model.status() for model in self._models.values()))
+        return {"models": dict(zip(self._models, reports, strict=True))}
+
+    async def prepare(self, request: Request) -> Generation:
+        """Tokenize and check a request, so that nothing is refused once a stream has begun."""
+        card, sampling = self.card(request.model), request.sampling
+        _check_ids(sampling.logit_bias, card, "logit_bias")
+        _check_ids(sampling.stop_token_ids, card, "stop_token_ids")
+        if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+            raise RequestError("'min_tokens' is greater than 'max_tokens'.", "min_tokens")
+        prompt = await self._prompt_tokens(request, card)
+        vocabulary = await self._tokenizers.vocabulary(card.name)
+        stop_tokens = set(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            ends = {*card.end_tokens, vocabulary.end_token}
+            stop_tokens |= {end for end in ends if end is not None and 0 <= end < card.vocabulary}
+        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        job = Job(prompt, replace(sampling, seed=seed, stop_token_ids=sorted(stop_tokens)))
+        return Generation(request, job, vocabulary, self._models[card.name])
+
+    async def _prompt_tokens(self, request: Request, card: ModelCard) -> list[int]:
+        prompt = request.prompt
+        field = "messages" if isinstance(prompt, Chat) else "prompt"
+        if prompt and not isinstance(prompt, list):
+            prompt = await self._tokenizers.encode(card.name, prompt)
+        if not prompt or not isinstance(prompt, list):
+            raise RequestError(f"'{field}' is empty.", field)
+        if len(prompt) + (request.sampling.max_tokens != 0) > card.max_context:
+            raise context_overflow(card.max_context, len(prompt), field)
+        _check_ids(prompt, card, field)
+        return prompt
+
+
+def _check_ids(tokens: Iterable[int], card: ModelCard, field: str) -> None:
+    for token in tokens:
+        if not 0 <= token < card.vocabulary:
+            problem = f"'{field}' has token id {token}; ids run from 0 to {card.vocabulary - 1}."
+            raise RequestError(problem, field)

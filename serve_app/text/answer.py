@@ -1,0 +1,58 @@
+"""One answer as it grows: a replica's token ids in, deltas of text out."""
+
+from serve_app.text.decoder import IncrementalDecoder
+from serve_app.text.stops import StopFilter
+from serve_app.text.vocabulary import Vocabulary
+from serve_app.types import Chat, Delta, Job, Progress, Request, Score, ScoredToken, Usage
+
+
+class Answer:
+    def __init__(self, request: Request, job: Job, vocabulary: Vocabulary) -> None:
+        self._request, self._job, self._vocabulary = request, job, vocabulary
+        # A completion continues its prompt, first space included. A chat answer is a new text.
+        before = [] if isinstance(request.prompt, Chat) else job.prompt
+        self._decoder = IncrementalDecoder(vocabulary, before, request.skip_special_tokens)
+        self._stops = StopFilter(job.sampling.stop)
+        self._prompt_scores: list[Score] = []
+        self._echo_due = request.echo
+        self._length = 0  # characters decoded
+        self.tokens: list[int] = []
+
+    def advance(self, progress: Progress) -> Delta:
+        delta, sampling = Delta(finish_reason=progress.finish_reason), self._job.sampling
+        self._prompt_scores += progress.prompt_scores
+        if self._echo_due and (progress.tokens or progress.finish_reason):
+            self._echo(delta)
+        for index, token in enumerate(progress.tokens):
+            self.tokens.append(token)
+            if progress.scores:
+                delta.tokens.append(self._scored(token, self._length, progress.scores[index]))
+            text = "" if token in sampling.stop_token_ids else self._decoder.push(token)
+            self._length += len(text)
+            delta.text += self._stops.push(text, may_stop=len(self.tokens) > sampling.min_tokens)
+            if self._stops.matched:
+                delta.finish_reason = "stop"  # later tokens of this report are dropped, uncounted
+                break
+        if delta.finish_reason:
+            if not self._stops.matched:
+                delta.text += self._stops.flush() + self._decoder.flush()
+            delta.usage = Usage(len(self._job.prompt), len(self.tokens), progress.cached_tokens)
+        return delta
+
+    def _echo(self, delta: Delta) -> None:
+        decoder = IncrementalDecoder(self._vocabulary, [], self._request.skip_special_tokens)
+        scores: list[Score | None] = [None, *self._prompt_scores]
+        for index, token in enumerate(self._job.prompt):
+            if self._job.sampling.score_prompt:
+                delta.tokens.append(self._scored(token, len(delta.text), scores[index]))
+            delta.text += decoder.push(token)
+        if isinstance(self._request.prompt, str):
+            delta.text = self._request.prompt
+        self._echo_due, self._length = False, len(delta.text)
+
+    def _scored(self, token: int, offset: int, score: Score | None) -> ScoredToken:
+        piece = self._vocabulary.piece
+        if score is None:
+            return ScoredToken(piece(token), offset, None, [])
+        likeliest = [(piece(other), logprob) for other, logprob in score.likeliest]
+        return ScoredToken(piece(token), offset, score.logprob, likeliest)

@@ -1,0 +1,54 @@
+"""Turning tokens into text as they arrive, in whole characters.
+
+tokenizers' DecodeStream is not enough: it cannot flush, and repeats a prompt's tail when that
+ends inside a character.
+"""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+
+from serve_app.text.vocabulary import Vocabulary
+
+_BROKEN = "\ufffd"
+_CHARACTER_TOKENS = 4  # the most that one character can span
+_MAX_WINDOW = 64
+
+
+class IncrementalDecoder:
+    """Decodes each token together with a few before it, which decide spaces and characters."""
+
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], skip_special: bool) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special if skip_special else frozenset()
+        self._restart([token for token in before if token not in self._skipped])
+        self._sent = vocabulary.decode(self._window)  # a broken end too: it is not ours to flush
+
+    def push(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        self._window.append(token)
+        text = self._vocabulary.decode(self._window)
+        if text.endswith(_BROKEN) and len(self._window) < _MAX_WINDOW:
+            return self._advance(text.rstrip(_BROKEN))
+        new = self._advance(text.removesuffix(_BROKEN))
+        self._restart(self._window)
+        return new
+
+    def flush(self) -> str:
+        """Whatever is left, even if it is part of a character."""
+        return self._advance(self._vocabulary.decode(self._window))
+
+    def _advance(self, text: str) -> str:
+        if self._sent.startswith(text):
+            return ""
+        new, self._sent = text[len(commonprefix([self._sent, text])) :], text
+        return new
+
+    def _restart(self, tokens: list[int]) -> None:
+        """Keep a short tail that starts on a character, and take its text as sent."""
+        for size in range(1, _CHARACTER_TOKENS + 1):
+            self._window = tokens[-size:]
+            text = self._vocabulary.decode(self._window)
+            if text and not text.startswith(_BROKEN):
+                break
+        self._sent = text.removesuffix(_BROKEN)
