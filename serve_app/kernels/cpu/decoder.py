@@ -9,12 +9,13 @@ from serve_app.kernels.cpu import attention, rowwise
 from serve_app.kernels.cpu.attention import PAGE
 from serve_app.kernels.cpu.jit import kernel, routine
 from serve_app.kernels.cpu.linear import multiply, stage
-from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
 QKV, OUTPUT, GATE_UP, DOWN = range(4)  # a layer's matrices
+LINEAR, ATTENTION, ROWWISE = range(3)  # the parts that a step's time is charged to
 
 
 class Model(NamedTuple):
@@ -45,6 +46,7 @@ class Step(NamedTuple):
 
 
 class Scratch(NamedTuple):
+    every_row: Ints  # 0, 1, 2, ...
     hidden: Floats  # [rows, padded hidden], the residual stream; starts as the embeddings
     angles: Floats  # [rows, 2, head_dim / 2]
     staged: Floats  # [rows, widest input]
@@ -54,6 +56,7 @@ class Scratch(NamedTuple):
     queries: Floats  # [threads, rows of a run * group, padded head_dim]
     scores: Floats  # [threads, rows of a run * group, context]
     narrowed: NDArray[Any]  # [threads, at least 16] of the cache's type
+    nanoseconds: NDArray[np.int64]  # by part, summed over all steps
 
 
 @kernel
@@ -65,65 +68,67 @@ def forward(
     cache: NDArray[Any],  # [blocks, layers, kv_heads, 2, page]
     logits: Floats,  # [wanted, padded vocabulary]
 ) -> None:
-    rows, staged, product = len(step.positions), scratch.staged, scratch.product
-    while claim(worker, rows):
-        for row in range(worker[START], worker[STOP]):
-            position, angles = step.positions[row], scratch.angles[row]
+    staged, product = scratch.staged, scratch.product
+    rows = scratch.every_row[: len(step.positions)]  # row i of `product` belongs to token rows[i]
+    while claim(worker, len(rows)):
+        for i in range(worker[START], worker[STOP]):
+            position, angles = step.positions[i], scratch.angles[i]
             rowwise.rotary_angles(position, model.frequencies, model.rotary_scale, angles)
-            product[row, : scratch.hidden.shape[1]] = 0
+            product[i, : scratch.hidden.shape[1]] = 0
 
     for layer in range(len(model.matrices)):
         matrices, norms = model.matrices[layer], model.norms[layer]
-        while claim(worker, rows):
-            for row in range(worker[START], worker[STOP]):
-                _add_and_norm(worker, model, scratch, row, norms[0], matrices[QKV], staged[row])
-        multiply(worker, matrices[QKV], staged, product, rows)
+        _add_and_norm(worker, model, scratch, rows, norms[0], matrices[QKV])
+        _multiply(worker, scratch, matrices[QKV], product, len(rows))
 
-        while claim(worker, rows):
-            for row in range(worker[START], worker[STOP]):
-                _rotate_and_cache(worker, model, step, scratch, cache, layer, row)
+        while claim(worker, len(rows)):
+            for i in range(worker[START], worker[STOP]):
+                _rotate_and_cache(worker, model, step, scratch, cache, layer, i)
+        lap(worker, scratch.nanoseconds, ROWWISE)
         while claim(worker, model.kv_heads * len(step.runs)):
             for item in range(worker[START], worker[STOP]):
                 head, run = divmod(item, len(step.runs))
                 _attend(worker, model, step, scratch, cache, layer, head, step.runs[run])
-        while claim(worker, rows):
-            for row in range(worker[START], worker[STOP]):
-                stage(matrices[OUTPUT], scratch.attended[row], staged[row])
-        multiply(worker, matrices[OUTPUT], staged, product, rows)
+        lap(worker, scratch.nanoseconds, ATTENTION)
 
-        while claim(worker, rows):
-            for row in range(worker[START], worker[STOP]):
-                _add_and_norm(worker, model, scratch, row, norms[1], matrices[GATE_UP], staged[row])
-        multiply(worker, matrices[GATE_UP], staged, product, rows)
-        while claim(worker, rows):
-            for row in range(worker[START], worker[STOP]):
-                rowwise.silu_gate(product[row], matrices[DOWN].columns)
-                stage(matrices[DOWN], product[row], staged[row])
-        multiply(worker, matrices[DOWN], staged, product, rows)
+        if layer == len(model.matrices) - 1:
+            rows = step.wanted  # the cache is complete, and nothing else needs the other tokens
+        while claim(worker, len(rows)):
+            for i in range(worker[START], worker[STOP]):
+                stage(matrices[OUTPUT], scratch.attended[rows[i]], staged[i])
+        _multiply(worker, scratch, matrices[OUTPUT], product, len(rows))
 
-    head = model.head[0]
-    while claim(worker, len(step.wanted)):
-        for i in range(worker[START], worker[STOP]):
-            row = np.int64(step.wanted[i])
-            _add_and_norm(worker, model, scratch, row, model.final_norm, head, staged[i])
-    multiply(worker, head, staged, logits, len(step.wanted))
+        _add_and_norm(worker, model, scratch, rows, norms[1], matrices[GATE_UP])
+        _multiply(worker, scratch, matrices[GATE_UP], product, len(rows))
+        while claim(worker, len(rows)):
+            for i in range(worker[START], worker[STOP]):
+                rowwise.silu_gate(product[i], matrices[DOWN].columns)
+                stage(matrices[DOWN], product[i], staged[i])
+        _multiply(worker, scratch, matrices[DOWN], product, len(rows))
+
+    _add_and_norm(worker, model, scratch, rows, model.final_norm, model.head[0])
+    _multiply(worker, scratch, model.head[0], logits, len(rows))
+
+
+@routine
+def _multiply(worker: Worker, scratch: Scratch, matrix: Any, out: Floats, rows: int) -> None:
+    lap(worker, scratch.nanoseconds, ROWWISE)
+    multiply(worker, matrix, scratch.staged, out, rows)
+    lap(worker, scratch.nanoseconds, LINEAR)
 
 
 @routine
 def _add_and_norm(
-    worker: Worker,
-    model: Model,
-    scratch: Scratch,
-    row: int,
-    weight: Floats,
-    matrix: Any,
-    staged: Floats,
+    worker: Worker, model: Model, scratch: Scratch, rows: Ints, weight: Floats, matrix: Any
 ) -> None:
     """Add the last product to the residual stream, and stage its norm as `matrix`'s input."""
-    hidden, normed = scratch.hidden[row], scratch.normed[worker[THREAD]]
-    rowwise.add(hidden, scratch.product[row], len(hidden))
-    rowwise.rms_norm(hidden, weight, model.epsilon, normed)
-    stage(matrix, normed, staged)
+    normed = scratch.normed[worker[THREAD]]
+    while claim(worker, len(rows)):
+        for i in range(worker[START], worker[STOP]):
+            hidden = scratch.hidden[rows[i]]
+            rowwise.add(hidden, scratch.product[i], len(hidden))
+            rowwise.rms_norm(hidden, weight, model.epsilon, normed)
+            stage(matrix, normed, scratch.staged[i])
 
 
 @routine

@@ -5,18 +5,31 @@ signed activation bytes. Their product adds four byte products to each of 16 lan
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import islice
 
 from llvmlite import ir
 
 from serve_app.kernels.cpu.emit import BYTES, I16, I32, INTS, SHORTS, Emitter, Value, constant
+from serve_app.kernels.cpu.isa import InstructionSet
 
-QUADS = 8  # in a block of 32 columns
+# A block of activations: 32 int8, then two float32: their scale, and minus their sum. Where
+# `sums_in_shorts`, four int16 follow, at which the sums start.
+BLOCK = 32
+SCALE_AT, MINUS_SUM_AT, STARTS_AT = BLOCK, BLOCK + 4, BLOCK + 8
+
+
+def sums_in_shorts(isa: InstructionSet, bits: int) -> bool:
+    """Whether activations must keep to the limits that `_products_by_pairs` explains."""
+    return bits == 8 and isa.byte_product == "pairs"
+
+
+def block_bytes(isa: InstructionSet, bits: int) -> int:
+    return STARTS_AT + 8 * sums_in_shorts(isa, bits)
 
 
 def code_shift(e: Emitter, bits: int) -> int:
-    """What `block_products` subtracts from each code: Arm multiplies signed bytes only."""
-    return 128 if bits == 8 and e.isa.byte_product == "sdot" else 0
+    """What `block_products` subtracts from each code."""
+    return 128 if bits == 8 and e.isa.byte_product in ("sdot", "pairs") else 0
 
 
 def block_products(e: Emitter, bits: int, codes: Value, rows: list[Value]) -> list[Value]:
@@ -25,9 +38,9 @@ def block_products(e: Emitter, bits: int, codes: Value, rows: list[Value]) -> li
         return _products_by_pairs(e, bits, codes, rows)
     add = {"vnni": _add_vnni, "sdot": _add_sdot, "portable": _add_portable}[e.isa.byte_product]
     lines = _lines(e, bits, codes)
-    if shift := code_shift(e, bits):
+    if shift := code_shift(e, bits):  # Arm multiplies signed bytes only
         lines = (e.ir.xor(line, constant(BYTES, shift)) for line in lines)
-    return _accumulate(e, add, INTS(None), lines, rows)
+    return _accumulate(e, add, [INTS(None)] * len(rows), lines, rows)
 
 
 def _lines(e: Emitter, bits: int, codes: Value) -> Iterator[Value]:
@@ -42,9 +55,12 @@ def _nibble(e: Emitter, line: Value, shift: int) -> Value:
 
 
 def _accumulate(
-    e: Emitter, add: Callable[..., Value], zero: Value, lines: Iterator[Value], rows: list[Value]
+    e: Emitter,
+    add: Callable[..., Value],
+    totals: list[Value],
+    lines: Iterator[Value],
+    rows: list[Value],
 ) -> list[Value]:
-    totals = [zero] * len(rows)
     for index, line in enumerate(lines):
         for r, row in enumerate(rows):
             quad = e.splat(e.load(I32, e.at(row, 4 * index)))
@@ -63,7 +79,7 @@ def _pinned(e: Emitter, vector: Value) -> Value:
     """The same value, but computed here: LLVM would reorder the sums and run out of registers."""
     parts = e.split(vector, 512 // e.isa.register_bits)
     kind = ir.FunctionType(parts[0].type, [parts[0].type])
-    return e.join([e.ir.asm(kind, "", "=v,0", [part], side_effect=True) for part in parts])
+    return e.join([e.ir.asm(kind, "", "=v,0", [part], True) for part in parts])
 
 
 def _add_vnni(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
@@ -86,9 +102,13 @@ def _add_portable(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
 
 
 def _products_by_pairs(e: Emitter, bits: int, codes: Value, rows: list[Value]) -> list[Value]:
-    """x86 without VNNI sums pairs in 16 bits, where a block fits if codes are nibbles.
+    """x86 without VNNI multiplies pairs of bytes into 16 bits, and widening those is dear.
 
-    (2 * 8 * 15 * 127 < 2**15.) So 8-bit codes go through as two nibbles.
+    With 4-bit codes a whole block fits: 16 * 15 * 127 < 2**15. With 8-bit codes half a block
+    fits, since its activations are scaled so that
+    - the two of a pair add up to at most 128 in size, and their products cannot saturate;
+    - the eight that meet in one sum add up to at most 255 in size. The sum starts at -128 times
+      their total and wraps freely, so it ends as the product with `code - 128`, which fits.
     """
     wide = e.isa.register_bits == 512
     multiply_bytes = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
@@ -97,12 +117,16 @@ def _products_by_pairs(e: Emitter, bits: int, codes: Value, rows: list[Value]) -
     def add(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
         return _pinned(e, e.ir.add(total, _native(e, multiply_bytes, I16, line, quad)))
 
-    def products(nibbles: Iterator[Value], weight: int) -> list[Value]:
-        widen = partial(_native, e, multiply_shorts, I32, constant(SHORTS, weight))
-        return [widen(total) for total in _accumulate(e, add, SHORTS(None), nibbles, rows)]
+    def widened(totals: list[Value]) -> list[Value]:
+        return [_native(e, multiply_shorts, I32, constant(SHORTS, 1), total) for total in totals]
 
+    lines = _lines(e, bits, codes)
     if bits == 4:
-        return products(_lines(e, 4, codes), 1)
-    low = products((_nibble(e, line, 0) for line in _lines(e, 8, codes)), 1)
-    high = products((_nibble(e, line, 4) for line in _lines(e, 8, codes)), 16)
-    return [e.ir.add(a, b) for a, b in zip(low, high, strict=True)]
+        return widened(_accumulate(e, add, [SHORTS(None)] * len(rows), lines, rows))
+    halves = []
+    for half in (0, 1):
+        starts = [e.splat(e.load(I32, e.at(row, STARTS_AT + 4 * half))) for row in rows]
+        totals = [e.ir.bitcast(start, SHORTS) for start in starts]
+        quads = [e.at(row, BLOCK // 2 * half) for row in rows]
+        halves.append(widened(_accumulate(e, add, totals, islice(lines, 4), quads)))
+    return [e.ir.add(first, second) for first, second in zip(*halves, strict=True)]

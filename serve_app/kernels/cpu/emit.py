@@ -97,6 +97,12 @@ class Emitter:
     def variable(self, initial: Value) -> Value:
         return cgutils.alloca_once_value(self.ir, initial)
 
+    def align_stack(self) -> None:
+        """Keep spilled vectors from straddling cache lines, which costs a quarter of the speed."""
+        slot = cgutils.alloca_once(self.ir, I8)
+        slot.align = 64
+        self.ir.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], True)
+
     def each_case(self, value: Value, cases: range) -> Iterator[int]:
         """Emit the caller's loop body once for each case, and branch to the one `value` names."""
         end = self.ir.append_basic_block()

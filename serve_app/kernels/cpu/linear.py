@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import tiles
+from serve_app.kernels.cpu import dot, tiles
 from serve_app.kernels.cpu import vector as v
+from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES, address
 from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.jit import kernel, routine
 from serve_app.kernels.cpu.matrix import Format
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim
-from serve_app.kernels.cpu.tiles import BLOCK, BLOCK_BYTES, PREFETCH_BYTES
+from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
 _FLOAT_ROWS, _INTEGER_ROWS = HOST.float_rows, HOST.integer_rows
+_INT8_IN_SHORTS = dot.sums_in_shorts(HOST, 8)
+_BLOCK_BYTES = (0, 0, 0, dot.block_bytes(HOST, 8), dot.block_bytes(HOST, 4))  # by Format
 _INPUT_CACHE_BYTES = 192 << 10  # input rows that stay in the L2 cache while tiles stream past
 
 
@@ -25,18 +28,33 @@ def stage(matrix: Any, row: NDArray[np.float32], staged: NDArray[np.float32]) ->
         for i in range(0, matrix.columns, LANES):
             v.store(staged, i, v.load(row, i))
         return
+    in_shorts = _INT8_IN_SHORTS and matrix.format == Format.INT8.value
     # A byte of 4-bit codes holds an even and an odd column, which are unpacked apart.
     evens_first = matrix.format == Format.INT4.value
     for block in range(matrix.columns // BLOCK):
         a, b = v.load(row, block * BLOCK), v.load(row, block * BLOCK + LANES)
-        largest = max(v.lane_max(v.maximum(v.magnitude(a), v.magnitude(b))), np.float32(1e-20))
+        reach = v.maximum(_reach(a, in_shorts), _reach(b, in_shorts))
+        largest = max(v.lane_max(reach), np.float32(1e-20))
         inverse = v.splat(np.float32(127) / largest)
         a, b = v.nearest(a * inverse), v.nearest(b * inverse)
-        at = block * BLOCK_BYTES
+        at = block * _BLOCK_BYTES[matrix.format]
         v.store_bytes(staged, at, a, evens_first)
         v.store_bytes(staged, at + LANES, b, evens_first)
-        staged[(at + BLOCK) // 4] = largest / np.float32(127)
-        staged[(at + BLOCK) // 4 + 1] = -v.lane_sum(a + b)
+        staged[(at + dot.SCALE_AT) // 4] = largest / np.float32(127)
+        staged[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(a + b)
+        if in_shorts:
+            starts = v.splat(-128)
+            v.store_two_shorts(staged, at + dot.STARTS_AT, v.quad_sums(v.pair_sums(a)) * starts)
+            v.store_two_shorts(staged, at + dot.STARTS_AT + 4, v.quad_sums(v.pair_sums(b)) * starts)
+
+
+@routine
+def _reach(values: Any, in_shorts: bool) -> Any:
+    """Sizes that must scale to at most 127. Rounding adds up to 1 to a pair, and 4 to a sum."""
+    if not in_shorts:
+        return v.magnitude(values)
+    pairs = v.pair_sums(v.magnitude(values))
+    return v.maximum(pairs, v.quad_sums(pairs) * v.splat(127 / 251))
 
 
 @routine
@@ -46,7 +64,7 @@ def multiply(
     """out[:rows] = staged[:rows] @ matrix.T + bias"""
     quantized = matrix.format >= Format.INT8.value
     step = _INTEGER_ROWS if quantized else _FLOAT_ROWS
-    row_bytes = matrix.columns // BLOCK * BLOCK_BYTES if quantized else 4 * matrix.columns
+    row_bytes = matrix.columns // BLOCK * _BLOCK_BYTES[matrix.format] if quantized else 4 * matrix.columns
     panel = max(4, _INPUT_CACHE_BYTES // (row_bytes * step)) * step
     while claim(worker, matrix.tiles):
         for first in range(0, rows, panel):

@@ -13,11 +13,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.kernels.cpu.rounding import round_tiles
 from serve_app.kernels.cpu.team import Team
-from serve_app.kernels.cpu.tiles import BLOCK
 
 
 class Format(IntEnum):

@@ -8,6 +8,7 @@ loses its core between items, holds nobody up.
 import platform
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -22,7 +23,7 @@ from serve_app.kernels.cpu.jit import routine
 
 # One thread's view of a job, indexed by the constants below.
 Worker: TypeAlias = NDArray[np.int64]
-START, STOP, THREAD, _THREADS, _COUNTERS, _STAGE_START = range(6)
+START, STOP, THREAD, _THREADS, _COUNTERS, _STAGE_START, _LAP_START = range(7)
 
 _SPINS = 3000  # about 0.1 ms; then sleep, so that a preempted thread can have this core
 _CLAIMED, _DONE = 0, 8  # byte offsets of a job's two shared counters
@@ -47,6 +48,7 @@ class Team:
         state[:size, THREAD] = range(size)
         state[:size, _THREADS] = size
         state[:size, _COUNTERS] = state[size].ctypes.data
+        state[0, _LAP_START] = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         for thread in range(1, size):
             self._inboxes[thread - 1].put((kernel, state[thread], *args))
         kernel(state[0], *args)
@@ -85,6 +87,23 @@ def claim(worker: Worker, items: int) -> bool:
             _sleep(30)
     worker[STOP], worker[_STAGE_START] = 0, end
     return False
+
+
+@routine
+def lap(worker: Worker, nanoseconds: NDArray[np.int64], part: int) -> None:
+    """Charge the time since the last lap to `part`, for benchmarks."""
+    if worker[THREAD] == 0:
+        now = _clock()
+        nanoseconds[part] += now - worker[_LAP_START]
+        worker[_LAP_START] = now
+
+
+@primitive(types.int64)
+def _clock(e: Emitter) -> Value:
+    timespec = e.variable(ir.ArrayType(I64, 2)(None))
+    e.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), timespec)
+    seconds, nanoseconds = (e.ir.extract_value(e.ir.load(timespec), i) for i in (0, 1))
+    return e.ir.add(e.ir.mul(seconds, I64(10**9)), nanoseconds)
 
 
 @primitive(types.int64, types.int64)

@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from serve_app.kernels.cpu.dot import block_products, code_shift
+from serve_app.kernels.cpu.dot import MINUS_SUM_AT, SCALE_AT, block_bytes, block_products, code_shift
 from serve_app.kernels.cpu.emit import (
     F32,
     FLOATS,
@@ -26,8 +26,6 @@ from serve_app.kernels.cpu.emit import (
     primitive,
 )
 
-BLOCK = 32  # columns whose activations share a scale
-BLOCK_BYTES = BLOCK + 8  # int8 activations, then float32: their scale, and minus their sum
 GROUP_BYTES = 3 * LANES  # a tile's float16 scales, then its uint8 zero points
 PREFETCH_BYTES = 2048
 
@@ -86,6 +84,7 @@ def emit_quantized_tile(
 ) -> None:
     """The same for int8 activations and weights of `scale * (code - zero)`."""
     b = e.ir
+    e.align_stack()
     for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
         sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
         with e.loop(blocks) as block:
@@ -94,13 +93,14 @@ def emit_quantized_tile(
             for line in range(bits):
                 e.prefetch(e.at(codes, PREFETCH_BYTES + 64 * line))
             e.prefetch(e.at(group, PREFETCH_BYTES // bits))
-            quads = [e.at(row, block, BLOCK_BYTES) for row in inputs]
+            quads = [e.at(row, block, block_bytes(e.isa, bits)) for row in inputs]
             products = block_products(e, bits, codes, quads)
             scale = e.load_float16(group)
             zero = b.uitofp(e.load(ir.VectorType(I8, LANES), e.at(group, 2 * LANES)), FLOATS)
             zero = b.fsub(zero, constant(FLOATS, code_shift(e, bits)))
             for total, product, row in zip(sums, products, quads, strict=True):
-                x_scale, minus_sum = (e.splat(e.load(F32, e.at(row, BLOCK + i))) for i in (0, 4))
+                x_scale = e.splat(e.load(F32, e.at(row, SCALE_AT)))
+                minus_sum = e.splat(e.load(F32, e.at(row, MINUS_SUM_AT)))
                 exact = e.fma(zero, minus_sum, b.sitofp(product, FLOATS))
                 b.store(e.fma(exact, b.fmul(scale, x_scale), b.load(total)), total)
         _store_sums(e, sums, out)

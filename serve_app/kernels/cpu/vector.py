@@ -85,6 +85,28 @@ def store_bytes(e: Emitter, array: Value, offset: Value, whole: Value, evens_fir
     e.store(e.ir.select(evens_first, e.pick(plain, order), plain), e.at(array, offset))
 
 
+@primitive(types.void, types.Array, types.int64, VECTOR)
+def store_two_shorts(e: Emitter, array: Value, offset: Value, whole: Value) -> None:
+    """Store lanes 0 and 2 as int16."""
+    e.store(e.pick(e.ir.trunc(e.ir.fptosi(whole, INTS), HALVES), [0, 2]), e.at(array, offset))
+
+
+def _add_partner(e: Emitter, vector: Value, distance: int) -> Value:
+    return e.ir.fadd(vector, e.pick(vector, [lane ^ distance for lane in range(LANES)]))
+
+
+@primitive(VECTOR, VECTOR)
+def pair_sums(e: Emitter, vector: Value) -> Value:
+    """Lanes 0 and 1 both get their sum, and so on."""
+    return _add_partner(e, vector, 1)
+
+
+@primitive(VECTOR, VECTOR)
+def quad_sums(e: Emitter, vector: Value) -> Value:
+    """Each lane gets the sum of every fourth lane, counting from itself."""
+    return _add_partner(e, _add_partner(e, vector, 4), 8)
+
+
 def _larger(e: Emitter, a: Value, b: Value) -> Value:
     return e.ir.select(e.ir.fcmp_ordered(">", a, b), a, b)
 

@@ -42,6 +42,7 @@ class FusedRunner:
         self._cache = lazy_zeros((self.block_count, *block), dtype, huge_pages=True)
 
         self._run_tokens = max(1, _RUN_ROWS * arch.kv_heads // arch.heads)
+        self.nanoseconds = np.zeros(3, np.int64)  # by the decoder kernel's parts
         self._scratch = self._make_scratch()
         self._logits = lazy_zeros((self.max_step_tokens, self.weights.head.rows), np.float32)
 
@@ -87,6 +88,7 @@ class FusedRunner:
             return padded(size) + 16
 
         return Scratch(
+            every_row=np.arange(rows, dtype=np.int32),
             hidden=floats(rows, padded(arch.hidden)),
             angles=floats(rows, 2, arch.head_dim // 2),
             staged=floats(rows, spaced(max(matrix.columns for matrix in matrices))),
@@ -96,4 +98,5 @@ class FusedRunner:
             queries=floats(threads, run_rows, padded(arch.head_dim)),
             scores=floats(threads, run_rows, spaced(self.max_context)),
             narrowed=lazy_zeros((threads, 64), self._cache.dtype),
+            nanoseconds=self.nanoseconds,
         )
