@@ -53,7 +53,7 @@ def _bind_model(index: int, spec: ModelSpec) -> Any:
 
 
 def _deployment(cls: type, name: str, **options: Any) -> Any:
-    defaults = {
+    defaults: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0},
         "max_ongoing_requests": _UNLIMITED,
         "graceful_shutdown_timeout_s": _DRAIN_S,

@@ -65,7 +65,7 @@ class ModelConfig(Section):
     max_context: Annotated[Annotated[int, Field(ge=2)] | None, Auto] = None
     kv_cache_gb: Annotated[PositiveFloat | None, Auto] = None
     max_batch: PositiveInt = 32
-    max_queue: int = Field(256, ge=0)
+    max_queue: int = Field(default=256, ge=0)
     autoscaling: dict[str, Any] = {}
 
     @model_validator(mode="after")

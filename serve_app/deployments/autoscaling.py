@@ -16,7 +16,7 @@ def autoscaling_config(model: ModelConfig) -> AutoscalingConfig:
         "target_ongoing_requests": max(1, model.max_batch // 2),
     }
     try:
-        return AutoscalingConfig(**(defaults | given))
+        return AutoscalingConfig.model_validate(defaults | given)
     except ValidationError as error:
         raise SetupError(
             ": ".join(filter(None, ["autoscaling", *describe_invalid(error)]))

@@ -17,7 +17,7 @@ _ANSWER_WITHIN_S = 2.0
 
 
 async def deployment_status(application: str, deployment: str) -> dict[str, Any]:
-    details = await asyncio.to_thread(lambda: _get_global_client().get_serve_details())
+    details = await asyncio.to_thread(_serve_details)
     found = details["applications"][application]["deployments"][deployment]
     running = [replica for replica in found["replicas"] if replica["state"] == "RUNNING"]
     reports = await asyncio.gather(*(_report(replica["actor_name"]) for replica in running))
@@ -38,6 +38,11 @@ def failure_line(message: str) -> str:
     ours = re.findall(r"SetupError: (.+)", message)
     lines = ours or [line for line in message.splitlines() if line.strip()]
     return lines[-1].strip() if lines else "Ray gave no reason"
+
+
+def _serve_details() -> Any:
+    client: Any = _get_global_client()
+    return client.get_serve_details()
 
 
 async def _report(actor_name: str) -> dict[str, Any] | None:

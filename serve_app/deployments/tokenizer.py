@@ -60,7 +60,8 @@ class TokenizerReplica:
 
 class RemoteTokenizers:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        self._handle = handle
+        # As actor calls: Serve's gRPC path refuses messages above 4 MiB.
+        self._handle = handle.options(_by_reference=True)
         self._vocabularies: dict[str, Vocabulary] = {}
         self._fetching = asyncio.Lock()
 

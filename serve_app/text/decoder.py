@@ -5,7 +5,7 @@ ends inside a character.
 """
 
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from serve_app.text.vocabulary import Vocabulary
 
@@ -41,8 +41,9 @@ class IncrementalDecoder:
     def _advance(self, text: str) -> str:
         if self._sent.startswith(text):
             return ""
-        new, self._sent = text[len(commonprefix([self._sent, text])) :], text
-        return new
+        same = len(list(takewhile(bool, map(str.__eq__, self._sent, text))))
+        self._sent = text
+        return text[same:]
 
     def _restart(self, tokens: list[int]) -> None:
         """Keep a short tail that starts on a character, and take its text as sent."""

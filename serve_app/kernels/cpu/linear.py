@@ -64,7 +64,9 @@ def multiply(
     """out[:rows] = staged[:rows] @ matrix.T + bias"""
     quantized = matrix.format >= Format.INT8.value
     step = _INTEGER_ROWS if quantized else _FLOAT_ROWS
-    row_bytes = matrix.columns // BLOCK * _BLOCK_BYTES[matrix.format] if quantized else 4 * matrix.columns
+    row_bytes = (
+        matrix.columns // BLOCK * _BLOCK_BYTES[matrix.format] if quantized else 4 * matrix.columns
+    )
     panel = max(4, _INPUT_CACHE_BYTES // (row_bytes * step)) * step
     while claim(worker, matrix.tiles):
         for first in range(0, rows, panel):

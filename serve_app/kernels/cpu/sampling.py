@@ -14,6 +14,7 @@ Row = NDArray[np.float32]
 CHOICE = np.dtype(
     [(name, np.float64) for name in ("temperature", "top_k", "top_p", "min_p", "draw")]
 )
+_BITS_OF_ONE = 0x3F800000
 NO_TOKEN = -1  # the logits hold a NaN, or allow nothing
 
 
@@ -86,7 +87,7 @@ def _floor(weights: Row, total: float, choice: np.void, candidates: Row) -> floa
 
 
 @routine
-def _total_from(weights: Row, floor: float, count: bool) -> float:
+def _total_from(weights: Row, floor: float | np.float32, count: bool) -> float:
     """The sum, or the count, of the weights that reach `floor`."""
     limit, zero, total = v.splat(floor), v.splat(0), v.splat(0)
     for i in range(0, len(weights), LANES):
@@ -98,7 +99,7 @@ def _total_from(weights: Row, floor: float, count: bool) -> float:
 @routine
 def _highest_floor(weights: Row, needed: float, count: bool, candidates: Row) -> np.float32:
     """Bisect for the highest floor whose `_total_from` is `needed`. Floats order as their bits."""
-    low, high = 0, np.float32(1).view(np.int32) + 1
+    low, high = 0, _BITS_OF_ONE + 1
     rounds = 0
     while high - low > 1:
         middle = (low + high) // 2
@@ -113,7 +114,7 @@ def _highest_floor(weights: Row, needed: float, count: bool, candidates: Row) ->
 
 
 @routine
-def _gather(weights: Row, floor: float, candidates: Row) -> int:
+def _gather(weights: Row, floor: np.float32, candidates: Row) -> int:
     """Copy out the weights that reach `floor`, and return their count, padded with zeros."""
     kept = 0
     for start in range(0, len(weights), LANES):

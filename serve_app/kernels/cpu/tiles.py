@@ -13,7 +13,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from serve_app.kernels.cpu.dot import MINUS_SUM_AT, SCALE_AT, block_bytes, block_products, code_shift
+from serve_app.kernels.cpu.dot import (
+    MINUS_SUM_AT,
+    SCALE_AT,
+    block_bytes,
+    block_products,
+    code_shift,
+)
 from serve_app.kernels.cpu.emit import (
     F32,
     FLOATS,

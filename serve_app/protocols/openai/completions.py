@@ -4,7 +4,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from serve_app.protocols.http import read_body
-from serve_app.protocols.openai.replies import Json, reply, token_text
+from serve_app.protocols.openai.replies import Json, reply, token_bytes, token_text
 from serve_app.protocols.openai.schema import CompletionBody
 from serve_app.service import Service
 from serve_app.types import Delta, Request, ScoredToken
@@ -45,8 +45,10 @@ class _CompletionShape:
 def _top_logprobs(token: ScoredToken) -> dict[str, float] | None:
     if token.logprob is None:
         return None
-    # The chosen token is always listed. Of two tokens that read the same, the likelier stays.
-    top: dict[str, float] = {}
-    for piece, logprob in [*token.likeliest, (token.piece, token.logprob)]:
-        top.setdefault(token_text(piece), logprob)
-    return top
+    # The chosen token is always listed. A letter and its byte token read the same, so the second
+    # of them is spelt as bytes.
+    top = {token_text(token.piece): token.logprob}
+    for piece, logprob in token.likeliest:
+        if (piece, logprob) != (token.piece, token.logprob):
+            top[token_bytes(piece) if token_text(piece) in top else token_text(piece)] = logprob
+    return dict(sorted(top.items(), key=lambda item: -item[1]))

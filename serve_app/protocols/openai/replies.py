@@ -73,7 +73,9 @@ def _choice(fields: Json, delta: Delta) -> Json:
 
 
 def _usage(usage: Usage | None) -> Json | None:
-    return usage and {
+    if usage is None:
+        return None
+    return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
@@ -86,7 +88,11 @@ def token_text(piece: bytes) -> str:
     try:
         return piece.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+        return token_bytes(piece)
+
+
+def token_bytes(piece: bytes) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
 def error_body(error: RequestError) -> Json:

@@ -12,7 +12,6 @@ from serve_app.runners.fused.architecture import Architecture
 from serve_app.weights.tensors import Tensors
 
 _STORED = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
-_GROUPS = {Format.INT8: 64, Format.INT4: 32}
 _PIECE = 1 << 20  # numbers read at once, which bounds the memory that loading needs
 
 
@@ -87,7 +86,7 @@ class Weights:
         if format is None:
             format = _STORED[stored.pop()] if len(stored) == 1 else Format.FLOAT32
         total_rows = sum(map(padded, parts.values()))
-        matrix = Matrix(total_rows, columns, format, self._arena, _GROUPS.get(format, 32))
+        matrix = Matrix(total_rows, columns, format, self._arena)
         offset, step = 0, padded(_PIECE // columns)
         for name, rows in parts.items():
             for start in range(0, rows, step):

@@ -1,0 +1,1 @@
+"""Speed, memory and quality, beside peers in the same run. See docs/benchmarks.md."""

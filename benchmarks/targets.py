@@ -1,0 +1,129 @@
+"""The things that can be put under load."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import yaml
+
+from benchmarks.load import TEMPERATURE, TOP_P, Result, Workload, measure
+from serve_app.config import ModelConfig
+from serve_app.types import Job, SamplingParams
+from serve_app.weights.checkpoint import Checkpoint
+
+
+def run(target: Callable[..., Coroutine[Any, Any, list[Result]]], *args: Any) -> list[Result]:
+    return asyncio.run(target(*args))
+
+
+async def engine(model: ModelConfig, workload: Workload) -> list[Result]:
+    """The engine in this process: no Ray, no HTTP and no decoding."""
+    from tokenizers import Tokenizer
+
+    from serve_app.engine.loop import EngineLoop
+    from serve_app.runners.loading import load_engine
+
+    folder = Checkpoint.locate(model.source).weights_folder()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    loop = EngineLoop(load_engine(model, folder))
+
+    async def generate(prompt: str, length: int) -> AsyncIterator[int]:
+        sampling = SamplingParams(length, temperature=TEMPERATURE, top_p=TOP_P, seed=hash(prompt))
+        count = 0
+        async for progress in loop.stream(Job(tokenizer.encode(prompt).ids, sampling)):
+            if progress.tokens:
+                count += len(progress.tokens)
+                yield count
+
+    return await measure(generate, workload, os.getpid())
+
+
+async def server(model: ModelConfig, workload: Workload) -> list[Result]:
+    """`tokenray serve`, over HTTP."""
+    with _serving(model) as (address, pid):
+        return await url(f"{address}/v1", model.name, pid, workload)
+
+
+async def url(base: str, model: str, pid: int | None, workload: Workload) -> list[Result]:
+    """Any server of OpenAI's completions."""
+    settings = {"model": model, "temperature": TEMPERATURE, "top_p": TOP_P, "ignore_eos": True}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+
+    async def generate(prompt: str, length: int) -> AsyncIterator[int]:
+        body = {**settings, **streaming, "prompt": prompt, "max_tokens": length}
+        count = 0
+        async with http.post(f"{base}/completions", json=body, raise_for_status=True) as reply:
+            async for line in reply.content:
+                if line.startswith(b"data: {"):
+                    # Chunks are not tokens, so only the usage at the end gives the count.
+                    usage = json.loads(line[6:]).get("usage")
+                    count = usage["completion_tokens"] if usage else count
+                    yield count
+
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(900)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
+        return await measure(generate, workload, pid)
+
+
+async def script(model: ModelConfig, workload: Workload) -> list[Result]:
+    """The usual script: transformers' `generate`, in a thread for each request."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model.source)
+    network = AutoModelForCausalLM.from_pretrained(model.source, dtype=torch.float32)
+    loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(max(workload.streams))
+
+    class Streamer(asyncio.Queue[bool]):
+        def put(self, _: Any) -> None:  # type: ignore[override]
+            loop.call_soon_threadsafe(self.put_nowait, True)
+
+        def end(self) -> None:
+            pass
+
+    async def generate(prompt: str, length: int) -> AsyncIterator[int]:
+        streamer = Streamer()
+        settings: Any = {"do_sample": True, "temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0}
+        lengths = {"max_new_tokens": length, "min_new_tokens": length}
+        inputs = tokenizer(prompt, return_tensors="pt")
+        done = threads.submit(network.generate, **inputs, **settings, **lengths, streamer=streamer)
+        done.add_done_callback(lambda _: loop.call_soon_threadsafe(streamer.put_nowait, False))
+        count = -1  # the prompt comes first
+        while await streamer.get():
+            if count := count + 1:
+                yield count
+        done.result()
+
+    return await measure(generate, workload, os.getpid())
+
+
+@contextmanager
+def _serving(model: ModelConfig) -> Iterator[tuple[str, int]]:
+    config = yaml.safe_load((Path(__file__).parent.parent / "serve_config.yaml").read_text())
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        config["http_options"]["port"] = probe.getsockname()[1]
+    config["applications"][0]["args"]["models"] = [model.model_dump(exclude_unset=True)]
+    with tempfile.NamedTemporaryFile("w") as file, tempfile.TemporaryFile("w+") as log:
+        yaml.safe_dump(config, file)
+        command = [str(Path(sys.executable).with_name("tokenray")), "serve", file.name]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
+            try:
+                if not any("is serving at" in line for line in process.stdout or ()):
+                    log.seek(0)
+                    raise RuntimeError(f"the server did not start:\n{log.read()}")
+                yield f"http://127.0.0.1:{config['http_options']['port']}", process.pid
+            finally:
+                process.terminate()
+                process.communicate()

@@ -1,0 +1,55 @@
+import asyncio
+from contextlib import aclosing
+
+from serve_app.engine.core import Engine
+from serve_app.engine.loop import EngineLoop
+from serve_app.engine.sampler import Sampler
+from tests.support.fake_runner import FakeRunner, continuation
+from tests.support.models import job
+
+
+def run(runner, team, scenario):
+    async def main():
+        loop = EngineLoop(Engine(runner, Sampler(team), 8))
+        try:
+            return await asyncio.wait_for(scenario(loop), 60)
+        finally:
+            loop.close()
+
+    return asyncio.run(main())
+
+
+async def reports(loop, job):
+    return [progress async for progress in loop.stream(job)]
+
+
+def test_the_first_token_comes_alone_and_none_is_lost(team):
+    got = run(FakeRunner(), team, lambda loop: reports(loop, job([1], max_tokens=50)))
+    chunks = [progress.tokens for progress in got if progress.tokens]
+    assert len(chunks[0]) == 1
+    assert [token for chunk in chunks for token in chunk] == continuation([1], 50)
+
+
+def test_closing_a_stream_frees_its_sequence(team):
+    async def scenario(loop):
+        async with aclosing(loop.stream(job([1]))) as stream:
+            await anext(stream)
+        await reports(loop, job([2], max_tokens=1))  # commands run in order
+        return loop.engine.idle, loop.engine.scheduler.pool.held
+
+    assert run(FakeRunner(block_count=10**5, max_context=10**6), team, scenario) == (True, 0)
+
+
+def test_the_loop_outlives_a_failed_step(team):
+    class Flaky(FakeRunner):
+        def forward(self, batch):
+            if batch[0].tokens[0] == 7:
+                raise MemoryError
+            return super().forward(batch)
+
+    async def scenario(loop):
+        return [(await reports(loop, job([token], max_tokens=1)))[-1] for token in (7, 1)]
+
+    failed, served = run(Flaky(), team, scenario)
+    assert failed.error.status == 500
+    assert served.tokens == continuation([1], 1)

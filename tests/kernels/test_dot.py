@@ -1,0 +1,102 @@
+"""Every processor's byte product, on whatever processor runs the tests.
+
+Each is compiled for its own target, and run here with its special instructions replaced by what
+Intel's and Arm's manuals say they do.
+"""
+
+import ctypes
+import re
+
+import numpy as np
+import pytest
+from llvmlite import binding, ir
+
+from serve_app.kernels.cpu import dot, isa
+from serve_app.kernels.cpu.emit import I32, POINTER, Emitter, constant
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+AVX2 = "+avx2,+fma,+f16c"
+TARGETS = [
+    (isa.AVX512_VNNI, X86, f"{AVX2},+avx512f,+avx512bw,+avx512vnni", r"vpdpbusd.*zmm"),
+    (isa.AVX512, X86, f"{AVX2},+avx512f,+avx512bw,-avx512vnni", r"vpmaddubsw.*zmm"),
+    (isa.AVX_VNNI, X86, f"{AVX2},+avxvnni", r"vpdpbusd.*ymm"),
+    (isa.AVX2, X86, AVX2, r"vpmaddubsw.*ymm"),
+    (isa.ARM_DOT, ARM, "+neon,+dotprod", r"sdot\s+v"),
+    (isa.PORTABLE, ARM, "+neon", r"mul\s+v"),
+    (isa.PORTABLE, X86, "+sse2", r"pmullw"),
+]
+
+
+class Emulator(Emitter):
+    def call(self, name, result, *args):
+        b = self.ir
+        if "vpdpbusd" in name:
+            codes, signed = (
+                b.bitcast(a, ir.VectorType(ir.IntType(8), a.type.count * 4)) for a in args[1:]
+            )
+            return b.add(args[0], self._sums(b.zext, codes, signed, 4))
+        if "sdot" in name:
+            return b.add(args[0], self._sums(b.sext, *args[1:], 4))
+        if "ub" in name:
+            sums = self._sums(b.zext, *args, 2)
+            for comparison, limit in ((">", 32767), ("<", -32768)):
+                bound = constant(sums.type, limit)
+                sums = b.select(b.icmp_signed(comparison, sums, bound), bound, sums)
+            return b.trunc(sums, result)
+        return self._sums(b.sext, *args, 2)
+
+    def _sums(self, extend, first, second, size):
+        wide = ir.VectorType(I32, first.type.count)
+        products = self.ir.mul(extend(first, wide), self.ir.sext(second, wide))
+        total = self.pick(products, range(0, wide.count, size))
+        for i in range(1, size):
+            total = self.ir.add(total, self.pick(products, range(i, wide.count, size)))
+        return total
+
+
+def module_for(emitter, instruction_set, bits):
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER] * 3), "product")
+    e = emitter(ir.IRBuilder(function.append_basic_block()), instruction_set)
+    codes, row, out = function.args
+    e.store(dot.block_products(e, bits, codes, [row])[0], out)
+    e.ir.ret_void()
+    return binding.parse_assembly(str(module)), dot.code_shift(e, bits)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("instruction_set", "triple", "features", "instruction"), TARGETS)
+def test_compiles_to_its_instruction(instruction_set, triple, features, instruction, bits):
+    assert isa.choose(triple, "generic", features) == instruction_set
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(features=features)
+    assert re.search(
+        instruction, machine.emit_assembly(module_for(Emitter, instruction_set, bits)[0])
+    )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    "instruction_set", dict.fromkeys(t[0] for t in TARGETS), ids=lambda s: s.name
+)
+def test_products_are_exact(instruction_set, bits, monkeypatch):
+    monkeypatch.setattr(dot, "_pinned", lambda e, vector: vector)  # it names a register
+    module, shift = module_for(Emulator, instruction_set, bits)
+    machine = binding.Target.from_default_triple().create_target_machine()
+    compiled = binding.create_mcjit_compiler(module, machine)
+    product = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(
+        compiled.get_function_address("product")
+    )
+
+    rng = np.random.default_rng(0)
+    limit = 31 if dot.sums_in_shorts(instruction_set, bits) else 127
+    codes, x = rng.integers(0, 2**bits, (32, 16)), rng.integers(-limit, limit + 1, 32)
+    per_word = 32 // bits
+    words = (codes.reshape(-1, per_word, 16) << bits * np.arange(per_word)[:, None]).sum(1)
+    ordered = x.reshape(4, 4, 2).transpose(0, 2, 1) if bits == 4 else x
+    starts = -128 * x.reshape(2, 4, 2, 2).sum((1, 3))
+    row = ordered.astype(np.int8).tobytes() + bytes(8) + starts.astype(np.int16).tobytes()
+    out = np.zeros(16, np.int32)
+    product(words.astype(np.uint32).tobytes(), row, out.ctypes.data)
+    assert out.tolist() == (x @ (codes - shift)).tolist()

@@ -1,0 +1,104 @@
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from serve_app.kernels.cpu import isa
+from serve_app.kernels.cpu.linear import linear
+from serve_app.kernels.cpu.matrix import BITS, FLOAT_TYPES, Format, Matrix
+from serve_app.kernels.cpu.memory import Arena
+from serve_app.kernels.cpu.team import Team
+
+
+def packed(values, format, team, group=32):
+    matrix = Matrix(*values.shape, format, Arena(), group)
+    matrix.fill(0, values, team)
+    return matrix
+
+
+def multiply(matrix, x, team):
+    x = np.pad(x, ((0, 0), (0, matrix.columns - x.shape[1])))
+    out = np.empty((len(x), matrix.rows), np.float32)
+    team.run(linear, np.array([matrix.descriptor()]), x, np.empty_like(x), out)
+    return out
+
+
+def random(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("format", FLOAT_TYPES)
+def test_float_product_matches_numpy(format, team):
+    weights, x, bias = random(70, 100).astype(FLOAT_TYPES[format]), random(29, 100), random(70)
+    matrix = packed(weights, format, team)
+    matrix.bias[:70] = bias
+    assert error(multiply(matrix, x, team)[:, :70], x @ weights.astype(float).T + bias) < 1e-6
+
+
+@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize(("format", "rounding"), [(Format.INT8, 0.007), (Format.INT4, 0.11)])
+def test_quantized_product_matches_numpy(format, rounding, group, team):
+    weights, x = random(70, 200), random(29, 200)
+    matrix = packed(weights, format, team, group)
+    stored = matrix.read(np.arange(70))[:, :200]
+    assert error(stored, weights) < rounding
+    assert error(multiply(matrix, x, team)[:, :70], x @ stored.T) < 0.012
+
+
+@pytest.mark.parametrize("format", BITS)
+def test_extreme_codes_and_activations_do_not_overflow(format, team):
+    matrix = Matrix(32, 64, format, Arena())
+    matrix.weights[0], matrix.groups["scale"] = 0xFFFFFFFF, 1  # the second tile's codes are 0
+    matrix.groups["zero"][1] = 2 ** BITS[format] - 1
+    # Every way for the first eight of a block to be on or off, and the same repeated.
+    patterns = (np.arange(1, 256)[:, None] >> np.arange(8) & 1).astype(np.float32)
+    x = np.concatenate([np.tile(patterns, 8), np.pad(patterns, ((0, 0), (0, 56)))])
+    x = np.concatenate([x, -x])
+    want = x.sum(1, keepdims=True) * np.repeat([1, -1], 16) * (2 ** BITS[format] - 1)
+    np.testing.assert_allclose(multiply(matrix, x, team), want, rtol=0.02)
+
+
+@pytest.mark.parametrize("format", Format)
+def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(format, team):
+    matrix, x = packed(random(96, 160), format, team), random(27, 160)
+    together = multiply(matrix, x, Team(3))
+    for count in (1, 2, 5, 13):
+        assert np.array_equal(multiply(matrix, x[-count:], Team(1)), together[-count:])
+
+
+@pytest.mark.parametrize("format", BITS)
+@pytest.mark.parametrize("value", [0, 1e-4, -3, 500])
+def test_constant_weights_survive_rounding(format, value, team):
+    matrix = packed(np.full((32, 32), value, np.float32), format, team)
+    np.testing.assert_allclose(matrix.read(np.arange(32)), value, rtol=0.02)
+
+
+LESSER = {
+    "portable": ("generic", ""),
+    "avx2": ("haswell", "+avx2,+fma,+f16c"),
+    "avx512": ("skylake-avx512", "+avx2,+fma,+f16c,+avx512f,+avx512bw"),
+}
+
+
+@pytest.mark.parametrize("name", LESSER)
+def test_lesser_instruction_set(name, request):
+    order = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni"]
+    if platform.machine() != "x86_64" or order.index(name) >= order.index(isa.HOST.name):
+        pytest.skip(f"{name} is not below this processor's {isa.HOST.name}")
+    cpu, features = LESSER[name]
+    script = f"""
+import pytest
+from serve_app.kernels.cpu.isa import HOST
+assert HOST.name == {name!r}, HOST
+raise SystemExit(pytest.main([{str(request.path)!r}, "-q", "-k", "not lesser"]))
+"""
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert result.returncode == 0, result.stdout.decode() + result.stderr.decode()

@@ -1,0 +1,29 @@
+import json
+
+import pytest
+
+from tests.support.models import SMOLLM, llama_style_tokenizer, tiny_model
+from tests.support.server import running, write_config
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a tiny Llama, whose second end token is 290."""
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model(folder, vocab_size=len(llama_style_tokenizer()), max_position_embeddings=2**16)
+    llama_style_tokenizer().save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 290]}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(smollm, tiny, tmp_path_factory):
+    models = [
+        {"source": SMOLLM, "name": "smollm", "max_context": 2048},
+        {"source": str(tiny), "name": "tiny", "max_context": 200},
+        {"source": str(tiny), "name": "narrow", "max_batch": 1, "max_queue": 1, "threads": 1},
+        {"source": str(tiny), "name": "sleepy", "autoscaling": {"min_replicas": 0}},
+    ]
+    with running(write_config(tmp_path_factory.mktemp("server"), models)) as server:
+        server.wait_until_ready()
+        yield server

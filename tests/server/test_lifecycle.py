@@ -1,0 +1,89 @@
+"""Queues, clients that leave, and /status."""
+
+import json
+import socket
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import wait_for
+
+ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
+
+
+def send(server, **body):
+    """Send a completion request, and leave its socket open and unread."""
+    data = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection
+
+
+def load(server, model):
+    """Queued, running, and whether any KV block is held."""
+    status = server.status(model)
+    [replica] = status["replicas"]
+    return status["queued"], replica["running"], replica["kv_blocks_held"] > 0
+
+
+def test_status_and_health(server):
+    assert server.get("/health").status_code == 200
+    status = server.status("smollm")
+    [replica] = status["replicas"]
+    assert (status["state"], status["error"], status["queued"]) == ("ready", None, 0)
+    assert (replica["device"], replica["gpu_ids"], replica["runner"]) == ("cpu", [], "fused")
+    assert "smollm" in psutil.Process(replica["pid"]).cmdline()[0]
+
+
+def test_only_a_request_wakes_a_sleeping_model(server):
+    for path in ("/health", "/v1/models", "/status"):
+        server.get(path)
+    assert (server.status("sleepy")["state"], server.status("sleepy")["replicas"]) == ("asleep", [])
+    reply = server.client.completions.create(model="sleepy", prompt="a", max_tokens=1)
+    assert (reply.usage.completion_tokens, server.status("sleepy")["state"]) == (1, "ready")
+
+
+def test_the_ingress_loads_neither_torch_nor_the_kernels(server):
+    [ingress] = [p for p in server.process.children(True) if ":ingress" in "".join(p.cmdline())]
+    libraries = {Path(region.path).name for region in ingress.memory_maps()}
+    assert any("tokenizers" in name or "pydantic" in name for name in libraries)
+    assert not [name for name in libraries if "torch" in name or "llvmlite" in name]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("prompt", ["a", [7] * 60_000], ids=["decoding", "prefill"])
+def test_a_client_that_leaves_frees_its_sequence(server, prompt, stream):
+    with send(server, **ENDLESS | {"model": "narrow", "prompt": prompt, "stream": stream}):
+        wait_for(lambda: load(server, "narrow") == (0, 1, True))
+    wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)
+
+
+def test_a_stop_string_frees_the_sequence(server):
+    server.client.completions.create(
+        model="smollm",
+        prompt="1, 2, 3,",
+        stop=",",
+        max_tokens=2000,
+        extra_body={"ignore_eos": True},
+    )
+    wait_for(lambda: load(server, "smollm") == (0, 0, False), 5)
+
+
+def test_the_queue_is_bounded_and_forgets_clients_that_leave(server):
+    with send(server, model="narrow", stream=True, **ENDLESS) as first:
+        wait_for(lambda: load(server, "narrow") == (0, 1, True))
+        with send(server, model="narrow", stream=True, **ENDLESS):
+            wait_for(lambda: load(server, "narrow") == (1, 1, True))
+            with pytest.raises(openai.RateLimitError) as caught:
+                server.client.completions.create(model="narrow", prompt="a", stream=True)
+            assert caught.value.response.headers["Retry-After"] == "1"
+            assert server.post("/v1/completions", {"model": "tiny", "prompt": "a"}).ok
+        wait_for(lambda: load(server, "narrow") == (0, 1, True), 5)
+        with send(server, model="narrow", prompt="a", max_tokens=1) as patient:
+            wait_for(lambda: load(server, "narrow") == (1, 1, True))
+            first.close()
+            assert patient.recv(12) == b"HTTP/1.1 200"
+    wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)

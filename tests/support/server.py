@@ -1,0 +1,107 @@
+"""A real `serve run`, kept on this machine."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import openai
+import psutil
+import requests
+import yaml
+from huggingface_hub.constants import HF_HOME
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+def write_config(folder, models, **args):
+    """The project's own serve_config.yaml, with other models and a free port."""
+    config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        config["http_options"]["port"] = probe.getsockname()[1]
+    config["applications"][0]["args"] = {"models": models, **args}
+    path = Path(folder, "config.yaml")
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+class Server:
+    def __init__(self, process, config, log):
+        self.process, self._log = process, log
+        self.port = yaml.safe_load(config.read_text())["http_options"]["port"]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def get(self, path):
+        return requests.get(self.url + path, timeout=60)
+
+    def post(self, path, body=None, **options):
+        return requests.post(self.url + path, json=body, timeout=120, **options)
+
+    def status(self, model):
+        return self.get("/status").json()["models"][model]
+
+    def wait_until_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.log
+            with suppress(requests.RequestException, KeyError):
+                models = self.get("/status").json()["models"].values()
+                if all(model["state"] != "loading" for model in models):
+                    return True
+            time.sleep(0.5)
+
+        wait_for(ready, 300)
+
+
+@contextmanager
+def running(config, command=("serve", "run"), **environment):
+    home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, since Ray's socket paths have a limit
+    # With this file in its HOME, Ray does not ask the cloud metadata addresses where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = os.environ | {
+        "HOME": str(home),
+        "HF_HOME": HF_HOME,
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        "RAY_TMPDIR": str(home),
+        "RAY_ADDRESS": "local",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        **environment,
+    }
+    with (home / "log").open("w") as log:
+        arguments = [BIN / command[0], *command[1:], config]
+        process = psutil.Popen(arguments, env=environment, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        yield Server(process, config, home / "log")
+    finally:
+        _stop(process)
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _stop(process):
+    if process.poll() is not None:
+        return
+    family = [process, *process.children(recursive=True)]
+    process.send_signal(signal.SIGTERM)
+    for survivor in psutil.wait_procs(family, timeout=5)[1]:
+        with suppress(psutil.NoSuchProcess):
+            survivor.kill()

@@ -1,0 +1,90 @@
+import json
+import re
+
+import pytest
+
+from serve_app.app import bind, describe_models
+from serve_app.config import Config, ModelConfig, parse_config
+from serve_app.errors import SetupError
+from tests.support.models import engine_for, tiny_model
+from tests.support.server import ROOT
+
+
+def test_values_as_people_write_them():
+    written = {
+        "source": " a/b ",
+        "quantize": "INT4",
+        "threads": "2",
+        "gpu": "Auto",
+        "cpus": None,
+        "name": 7,
+    }
+    [model] = parse_config({"models": [written]}).models
+    assert model == ModelConfig(source="a/b", name="7", quantize="int4", threads=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quantise": "int8"}, "args.models[0]: unknown key 'quantise'; did you mean 'quantize'?"),
+        ({"quantize": "int3"}, "args.models[0].quantize: Input should be 'none', 'int8' or 'int4'"),
+        ({"max_batch": 0}, "args.models[0].max_batch: Input should be greater than 0"),
+        ({"source": None}, "args.models[0].source: Field required"),
+        ({"cpus": 1.5}, "above 1 it must be a whole number"),
+        ({"max_context": 257}, "max_context is 257, above its 256"),
+        ({"source": "./absent"}, "there is no folder './absent'"),
+        ({"source": "not a name"}, "'not a name' is neither a folder nor a model on the hub"),
+        ({"autoscaling": {"max_replica": 2}}, "did you mean 'max_replicas'?"),
+        (
+            {"autoscaling": {"min_replicas": 3, "max_replicas": 2}},
+            "max_replicas (2) must be greater",
+        ),
+    ],
+)
+def test_a_mistake_is_named_in_one_line(settings, message, tmp_path):
+    tiny_model(tmp_path)
+    with pytest.raises(SetupError, match=re.escape(message)) as caught:
+        bind(describe_models({"models": [{"source": str(tmp_path)} | settings]}))
+    assert "\n" not in str(caught.value)
+
+
+def test_names_must_differ():
+    with pytest.raises(SetupError, match="2 models are named 'a/b'"):
+        parse_config({"models": [{"source": "a/b"}, {"source": "a/b"}]})
+
+
+def test_generation_config_gives_end_tokens_and_defaults(tmp_path):
+    tiny_model(tmp_path)
+    settings = {"eos_token_id": [7, 9], "temperature": 0.6, "top_k": None}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    [spec] = describe_models({"models": [{"source": str(tmp_path)}]})
+    assert (spec.card.end_tokens, spec.card.sampling_defaults) == ({2, 7, 9}, {"temperature": 0.6})
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def widen(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"intermediate_size": 128}))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("model.safetensors", truncate, "model.safetensors is damaged"),
+        ("model.safetensors", lambda path: path.unlink(), "has no model.safetensors"),
+        ("config.json", truncate, "cannot read"),
+        ("config.json", widen, "has shape [96, 64], but config.json implies [128, 64]"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named(name, damage, message, tmp_path):
+    tiny_model(tmp_path)
+    damage(tmp_path / name)
+    with pytest.raises(SetupError, match=re.escape(message)):
+        engine_for(tmp_path)
+
+
+def test_the_docs_list_every_key():
+    documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.M)
+    assert set(documented) >= {*Config.model_fields, *ModelConfig.model_fields}

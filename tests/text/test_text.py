@@ -1,0 +1,134 @@
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serve_app.errors import ContextOverflowError, RequestError
+from serve_app.text.answer import Answer
+from serve_app.text.decoder import IncrementalDecoder
+from serve_app.text.encoder import Encoder
+from serve_app.text.stops import StopFilter
+from serve_app.text.vocabulary import Vocabulary
+from serve_app.types import Chat, Progress, Request
+from tests.support.models import job, llama_style_tokenizer
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def folder(request, smollm, tmp_path_factory):
+    if request.param == "byte-level":
+        return smollm
+    folder = tmp_path_factory.mktemp("tokenizer")
+    llama_style_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def encoder(folder):
+    return Encoder(folder, 100)
+
+
+@pytest.fixture(scope="module")
+def vocabulary(encoder):
+    return Vocabulary(*encoder.decoding_half())
+
+
+texts = st.text("ab is.P\n 你好，世界🙂é", max_size=40)
+
+
+@given(texts, texts)
+def test_prompt_plus_pieces_is_the_decoding_of_all_tokens(tokenizer, vocabulary, start, rest):
+    prompt, tokens = tokenizer.encode(start), tokenizer.encode(start + rest)
+    if tokens[: len(prompt)] != prompt:
+        prompt = tokens[:0]
+    decoder = IncrementalDecoder(vocabulary, prompt, skip_special=True)
+    pieces = [decoder.push(token) for token in tokens[len(prompt) :]]
+    whole, before = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (tokens, prompt))
+    assert (before + "".join(pieces), decoder.flush()) == (whole, "")
+
+
+def test_a_character_that_the_prompt_began_is_completed(tokenizer, vocabulary):
+    tokens = tokenizer.encode("a🙂b")
+    decoder = IncrementalDecoder(vocabulary, tokens[:-2], skip_special=True)
+    assert [decoder.push(token) for token in tokens[-2:]] == ["🙂", "b"]
+
+
+def test_an_unfinished_character_is_flushed_as_the_tokenizer_decodes_it(tokenizer, vocabulary):
+    tokens = tokenizer.encode("a🙂", add_special_tokens=False)[:-1]
+    decoder = IncrementalDecoder(vocabulary, [], skip_special=True)
+    assert "".join(map(decoder.push, tokens)) == "a"
+    assert "a" + decoder.flush() == tokenizer.decode(tokens)
+
+
+def test_endless_broken_bytes_are_not_held_for_ever(tokenizer, vocabulary):
+    broken = tokenizer.encode("🙂")[-1]
+    decoder = IncrementalDecoder(vocabulary, [], skip_special=True)
+    pushed = "".join(decoder.push(broken) for _ in range(500))
+    assert len(pushed) > 400
+    assert pushed + decoder.flush() == tokenizer.decode([broken] * 500)
+
+
+def test_pieces_join_to_the_texts_bytes(tokenizer, vocabulary):
+    tokens = tokenizer.encode("a is 你好\n", add_special_tokens=False)
+    assert b"".join(map(vocabulary.piece, tokens)).lstrip() == "a is 你好\n".encode()
+
+
+@given(
+    st.lists(st.text("abc", max_size=4)),
+    st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_stop_filter_shows_exactly_the_text_before_the_first_match(pieces, stops):
+    stream, shown, text = StopFilter(stops), "", ""
+    for piece in pieces:
+        text += piece
+        shown += stream.push(piece)
+        if starts := [text.find(stop) for stop in stops if stop in text]:
+            assert (shown, stream.matched in stops) == (text[: min(starts)], True)
+            return
+        held = text[len(shown) :]
+        assert not held or any(stop.startswith(held) for stop in stops)
+    assert (shown + stream.flush(), stream.matched) == (text, None)
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_usage_ends_at_the_stop_however_reports_fall(size, tokenizer, vocabulary):
+    tokens = tokenizer.encode("a b c d e f", add_special_tokens=False)
+    work = job([5], stop=["c d"])
+    answer, text = Answer(Request("m", Chat([]), work.sampling), work, vocabulary), ""
+    for start in range(0, len(tokens), size):
+        delta = answer.advance(Progress(tokens[start : start + size]))
+        text += delta.text
+        if delta.finish_reason:
+            break
+    count = len(tokenizer.encode("a b c d", add_special_tokens=False))
+    assert (text, delta.finish_reason, delta.usage.completion_tokens) == ("a b ", "stop", count)
+
+
+def test_chat_has_the_templates_ids_and_one_bos(tokenizer, encoder):
+    messages = [{"role": "user", "content": "is"}]
+    want = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert encoder.encode(Chat(messages)) == want
+    assert want[0] == tokenizer.bos_token_id != want[1]
+
+
+def test_control_tokens_in_a_message_stay_text(tokenizer, encoder):
+    plain, forged = (
+        encoder.encode(Chat([{"role": "user", "content": text}])).count(tokenizer.eos_token_id)
+        for text in ("a", f"a{tokenizer.eos_token}")
+    )
+    assert forged == plain
+
+
+def test_text_that_cannot_fit_is_refused_untokenized(encoder):
+    with pytest.raises(ContextOverflowError, match="at least"):
+        encoder.encode("a" * 10**7)
+
+
+def test_a_templates_refusal_is_the_requests_error(tmp_path):
+    llama_style_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(RequestError, match="no tools here"):
+        Encoder(tmp_path, 100).encode(Chat([{"role": "tool", "content": "a"}]))
