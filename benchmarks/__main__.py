@@ -27,6 +27,7 @@ def main() -> None:
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantize", default="int8", choices=["none", "int8", "int4"])
+    parser.add_argument("--runner", default="auto")
     parser.add_argument("--streams", default="1,4,16")
     parser.add_argument("--prompt-words", type=int, default=Workload.prompt_words)
     parser.add_argument("--new-tokens", type=int, default=Workload.new_tokens)
@@ -35,7 +36,7 @@ def main() -> None:
     args = parser.parse_args()
     streams = tuple(map(int, args.streams.split(",")))
     workload = Workload(streams, args.prompt_words, args.new_tokens, args.rounds)
-    model = ModelConfig(source=args.model, quantize=args.quantize)
+    model = ModelConfig(source=args.model, quantize=args.quantize, runner=args.runner)
     if unknown := [name for name in args.targets if name not in _OURS and "," not in name]:
         parser.error(f"{unknown[0]!r} is neither {', '.join(_OURS)} nor URL,MODEL")
 

@@ -11,8 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from serve_app.config import ModelConfig
-from serve_app.runners.loading import load_engine
-from serve_app.types import Job, SamplingParams
+from serve_app.quantizing.perplexity import perplexity
 from serve_app.weights.checkpoint import Checkpoint
 
 PASSAGE_TOKENS = 256
@@ -27,14 +26,9 @@ def passages(folder: Path, count: int) -> list[list[int]]:
 
 
 def our_perplexity(folder: Path, quantize: str, texts: list[list[int]]) -> float:
-    config = ModelConfig.model_validate({"source": str(folder), "quantize": quantize})
-    engine = load_engine(config, folder)
-    scoring = SamplingParams(max_tokens=0, logprobs=0, score_prompt=True)
-    sequences = [engine.add(Job(tokens, scoring)) for tokens in texts]
-    while not engine.idle:
-        engine.step()
-    scores = [score for sequence in sequences for score in sequence.progress.prompt_scores]
-    return math.exp(-statistics.fmean(score.logprob for score in scores))
+    return perplexity(
+        ModelConfig.model_validate({"source": str(folder), "quantize": quantize}), texts
+    )
 
 
 @torch.no_grad()

@@ -16,9 +16,9 @@ import aiohttp
 import yaml
 
 from benchmarks.load import TEMPERATURE, TOP_P, Result, Workload, measure
+from serve_app.catalog import describe
 from serve_app.config import ModelConfig
 from serve_app.types import Job, SamplingParams
-from serve_app.weights.checkpoint import Checkpoint
 
 
 def run(target: Callable[..., Coroutine[Any, Any, list[Result]]], *args: Any) -> list[Result]:
@@ -32,9 +32,9 @@ async def engine(model: ModelConfig, workload: Workload) -> list[Result]:
     from serve_app.engine.loop import EngineLoop
     from serve_app.runners.loading import load_engine
 
-    folder = Checkpoint.locate(model.source).weights_folder()
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    loop = EngineLoop(load_engine(model, folder))
+    spec = describe(model)
+    tokenizer = Tokenizer.from_file(str(spec.tokenizer.folder() / "tokenizer.json"))
+    loop = EngineLoop(load_engine(spec))
 
     async def generate(prompt: str, length: int) -> AsyncIterator[int]:
         sampling = SamplingParams(length, temperature=TEMPERATURE, top_p=TOP_P, seed=hash(prompt))

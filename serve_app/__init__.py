@@ -1,4 +1,4 @@
-"""Tokenray: a streaming LLM server on Ray Serve. `build` is the only public name."""
+"""Tokenray: a streaming LLM server on Ray Serve. Only `build` and `plugins` are public."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -28,7 +28,8 @@ def build_application(args: Mapping[str, Any]) -> serve.Application:
 
 
 def describe_models(args: Mapping[str, Any]) -> list[ModelSpec]:
-    return [describe(model) for model in parse_config(args).models]
+    config = parse_config(args)
+    return [describe(model, config.runners) for model in config.models]
 
 
 def bind(specs: list[ModelSpec]) -> serve.Application:
@@ -46,7 +47,7 @@ def _bind_model(index: int, spec: ModelSpec) -> Any:
     return _deployment(
         ModelReplica,
         f"model-{index}-{re.sub(r'[^A-Za-z0-9.]+', '-', config.name)[-40:]}",
-        ray_actor_options={"num_cpus": config.cpus or 0, "num_gpus": config.gpu or 0},
+        ray_actor_options={"num_cpus": config.cpus or 0, "num_gpus": config.gpu_share},
         max_ongoing_requests=config.max_batch,
         autoscaling_config=autoscaling,
     ).bind(spec)

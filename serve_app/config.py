@@ -57,9 +57,17 @@ class Section(BaseModel):
 class ModelConfig(Section):
     source: str = Field(min_length=1)
     name: str = Field(default_factory=lambda data: data.get("source", ""), min_length=1)
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    trust_remote_code: bool = False
+    runner: Annotated[str | None, Auto] = None
+    adapters: dict[str, str] = {}
+    image_hosts: list[Annotated[str, AnyCase]] = []
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
     quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] = "none"
     gpu: Annotated[NonNegativeFloat | None, Auto] = None
-    device: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"
     cpus: Annotated[NonNegativeFloat | None, Auto] = None
     threads: Annotated[PositiveInt | None, Auto] = None
     max_context: Annotated[Annotated[int, Field(ge=2)] | None, Auto] = None
@@ -73,17 +81,29 @@ class ModelConfig(Section):
         for key, amount in (("gpu", self.gpu), ("cpus", self.cpus)):
             if amount and amount > 1 and not amount.is_integer():
                 raise ValueError(f"{key} is {amount}, but above 1 it must be a whole number")
-        if self.gpu and self.device != "cpu":
-            raise ValueError("no runner computes on a GPU; remove 'gpu' or set 'device: cpu'")
+        if (self.gpu or 0) > 1 and self.device != "cpu":
+            raise ValueError("a model cannot be split over GPUs; set 'gpu' to 1 or less")
+        if self.gpu == 0 and self.device == "cuda":
+            raise ValueError("'device: cuda' needs a 'gpu' share above 0")
         return self
+
+    @property
+    def gpu_share(self) -> float:
+        return float(self.device == "cuda") if self.gpu is None else self.gpu
+
+    @property
+    def compute_device(self) -> str:
+        return ("cuda" if self.gpu_share else "cpu") if self.device == "auto" else self.device
 
 
 class Config(Section):
     models: list[ModelConfig] = Field(min_length=1)
+    runners: dict[str, str] = {}
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        name, count = Counter(model.name for model in self.models).most_common(1)[0]
+        names = (name for model in self.models for name in (model.name, *model.adapters))
+        name, count = Counter(names).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models are named {name!r}; give each its own 'name'")
         return self

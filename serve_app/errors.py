@@ -12,6 +12,10 @@ class SetupError(Exception):
     """The config, or a model that it names, cannot be served."""
 
 
+class UnsupportedError(SetupError):
+    """One runner cannot serve a model, though another may."""
+
+
 class RequestError(Exception):
     """One request cannot be answered. Each protocol gives this its own shape."""
 

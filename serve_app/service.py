@@ -10,11 +10,11 @@ from typing import Any, Protocol
 from serve_app.errors import RequestError, UnknownModelError, context_overflow
 from serve_app.text.answer import Answer
 from serve_app.text.vocabulary import Vocabulary
-from serve_app.types import Chat, Delta, Job, ModelCard, Progress, Request
+from serve_app.types import Chat, Delta, Encoded, Job, ModelCard, Progress, Request, SamplingParams
 
 
 class Tokenizers(Protocol):
-    async def encode(self, model: str, prompt: str | Chat) -> list[int]: ...
+    async def encode(self, model: str, prompt: str | Chat) -> Encoded: ...
 
     async def vocabulary(self, model: str) -> Vocabulary: ...
 
@@ -57,20 +57,21 @@ class Service:
     def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
         self._models: Mapping[str, Replicas] = {model.card.name: model for model in models}
         self._tokenizers = tokenizers
-
-    @property
-    def cards(self) -> list[ModelCard]:
-        return [model.card for model in self._models.values()]
+        self.cards = {
+            name: replace(model.card, name=name)
+            for model in models
+            for name in (model.card.name, *model.card.adapters)
+        }
 
     def card(self, name: str | None) -> ModelCard:
         """The named model; the first answers requests that name none."""
         if not name:
-            return self.cards[0]
-        if name not in self._models:
-            served = ", ".join(self._models)
+            return next(iter(self.cards.values()))
+        if name not in self.cards:
+            served = ", ".join(self.cards)
             problem = f"The model {name[:200]!r} does not exist. This server has: {served}."
             raise UnknownModelError(problem, "model")
-        return self._models[name].card
+        return self.cards[name]
 
     async def status(self) -> dict[str, Any]:
         reports = await asyncio.gather(*(model.status() for model in self._models.values()))
@@ -83,27 +84,52 @@ class Service:
         _check_ids(sampling.stop_token_ids, card, "stop_token_ids")
         if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
             raise RequestError("'min_tokens' is greater than 'max_tokens'.", "min_tokens")
-        prompt = await self._prompt_tokens(request, card)
-        vocabulary = await self._tokenizers.vocabulary(card.name)
-        stop_tokens = set(sampling.stop_token_ids)
-        if not sampling.ignore_eos:
-            ends = {*card.end_tokens, vocabulary.end_token}
-            stop_tokens |= {end for end in ends if end is not None and 0 <= end < card.vocabulary}
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        job = Job(prompt, replace(sampling, seed=seed, stop_token_ids=sorted(stop_tokens)))
-        return Generation(request, job, vocabulary, self._models[card.name])
+        prompt = await self._encode(request, card)
+        vocabulary = await self._tokenizers.vocabulary(card.base)
+        job = Job(
+            prompt.tokens,
+            _settle(sampling, card, prompt, vocabulary),
+            adapter=card.name if card.name != card.base else None,
+            media=prompt.media,
+            encoder_decoder=card.encoder_decoder,
+        )
+        return Generation(request, job, vocabulary, self._models[card.base])
 
-    async def _prompt_tokens(self, request: Request, card: ModelCard) -> list[int]:
+    async def _encode(self, request: Request, card: ModelCard) -> Encoded:
         prompt = request.prompt
         field = "messages" if isinstance(prompt, Chat) else "prompt"
-        if prompt and not isinstance(prompt, list):
-            prompt = await self._tokenizers.encode(card.name, prompt)
-        if not prompt or not isinstance(prompt, list):
+        if isinstance(prompt, list) or not prompt:
+            encoded = Encoded(prompt if isinstance(prompt, list) else [])
+        else:
+            encoded = await self._tokenizers.encode(card.base, prompt)
+        if not encoded.tokens:
             raise RequestError(f"'{field}' is empty.", field)
-        if len(prompt) + (request.sampling.max_tokens != 0) > card.max_context:
-            raise context_overflow(card.max_context, len(prompt), field)
-        _check_ids(prompt, card, field)
-        return prompt
+        needs_room = request.sampling.max_tokens != 0 and not card.encoder_decoder
+        if len(encoded.tokens) + needs_room > card.max_context:
+            raise context_overflow(card.max_context, len(encoded.tokens), field)
+        _check_ids(encoded.tokens, card, field)
+        return encoded
+
+
+def _settle(
+    asked: SamplingParams, card: ModelCard, prompt: Encoded, vocabulary: Vocabulary
+) -> SamplingParams:
+    """Fill in what a replica cannot know, or must not choose for itself."""
+    stop_tokens = set(asked.stop_token_ids)
+    if not asked.ignore_eos:
+        ends = {*card.end_tokens, vocabulary.end_token}
+        stop_tokens |= {end for end in ends if end is not None and 0 <= end < card.vocabulary}
+    settled = replace(
+        asked,
+        seed=secrets.randbits(63) if asked.seed is None else asked.seed,
+        stop=[*asked.stop, *prompt.stop],
+        stop_token_ids=sorted(stop_tokens),
+    )
+    if card.encoder_decoder:
+        most = card.max_context - 1  # the decoder starts with a token of its own
+        limit = most if asked.max_tokens is None else min(most, asked.max_tokens)
+        return replace(settled, max_tokens=limit, score_prompt=False)
+    return settled
 
 
 def _check_ids(tokens: Iterable[int], card: ModelCard, field: str) -> None:

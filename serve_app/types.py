@@ -16,10 +16,13 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 @dataclass(frozen=True)
 class ModelCard:
     name: str
+    base: str  # the model that serves it: itself, unless it is an adapter
     max_context: int
     vocabulary: int  # how many token ids the model takes
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, Any]  # `SamplingParams` fields from generation_config.json
+    encoder_decoder: bool = False  # then prompt and answer each have a context of their own
+    adapters: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,19 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Chat:
+    """A message's content is text, or parts: {type: text, text} and {type: image, url}."""
+
     messages: Sequence[Mapping[str, Any]]
 
 
 Prompt: TypeAlias = str | list[int] | Chat
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: Sequence[int]
+    media: Mapping[str, Any] = field(default_factory=dict)  # the processor's arrays for images
+    stop: Sequence[str] = ()  # where a turn ends, if the model has no token for that
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,9 @@ class Job:
     prompt: Sequence[int]
     sampling: SamplingParams
     generated: Sequence[int] = ()
+    adapter: str | None = None
+    media: Mapping[str, Any] = field(default_factory=dict)
+    encoder_decoder: bool = False  # the answer does not continue the prompt
 
 
 @dataclass(frozen=True)

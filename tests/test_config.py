@@ -6,7 +6,9 @@ import pytest
 from serve_app.app import bind, describe_models
 from serve_app.config import Config, ModelConfig, parse_config
 from serve_app.errors import SetupError
-from tests.support.models import engine_for, tiny_model
+from tests.support.models import (
+    tiny_model,
+)
 from tests.support.server import ROOT
 
 
@@ -59,30 +61,6 @@ def test_generation_config_gives_end_tokens_and_defaults(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     [spec] = describe_models({"models": [{"source": str(tmp_path)}]})
     assert (spec.card.end_tokens, spec.card.sampling_defaults) == ({2, 7, 9}, {"temperature": 0.6})
-
-
-def truncate(path):
-    path.write_bytes(path.read_bytes()[:-100])
-
-
-def widen(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"intermediate_size": 128}))
-
-
-@pytest.mark.parametrize(
-    ("name", "damage", "message"),
-    [
-        ("model.safetensors", truncate, "model.safetensors is damaged"),
-        ("model.safetensors", lambda path: path.unlink(), "has no model.safetensors"),
-        ("config.json", truncate, "cannot read"),
-        ("config.json", widen, "has shape [96, 64], but config.json implies [128, 64]"),
-    ],
-)
-def test_a_damaged_checkpoint_is_named(name, damage, message, tmp_path):
-    tiny_model(tmp_path)
-    damage(tmp_path / name)
-    with pytest.raises(SetupError, match=re.escape(message)):
-        engine_for(tmp_path)
 
 
 def test_the_docs_list_every_key():

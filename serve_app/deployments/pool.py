@@ -20,6 +20,8 @@ class ReplicaPool:
         self.card, self._config = spec.card, spec.config
         self._handle = handle
         self._generate: Any = handle.options(method_name="generate", stream=True)
+        # As an actor call: Serve's quicker gRPC path refuses messages above 4 MiB.
+        self._generate_large: Any = self._generate.options(_by_reference=True)
         self._queued = self._accepted = 0
 
     async def generate(self, job: Job) -> AsyncGenerator[Progress]:
@@ -27,7 +29,8 @@ class ReplicaPool:
         room = max(0, self._config.max_batch - self._accepted)
         if self._queued >= self._config.max_queue + room:
             raise OverloadedError(f"The queue of {self.card.name!r} is full; try again shortly.")
-        reports = self._generate.remote(job)
+        large = job.media or job.sampling.score_prompt or len(job.prompt) > 500_000
+        reports = (self._generate_large if large else self._generate).remote(job)
         accepted = False
         self._queued += 1
         try:

@@ -21,8 +21,7 @@ class ModelReplica:
         from serve_app.runners.loading import load_engine
 
         with naming_model(spec.card.name):
-            folder = await asyncio.to_thread(spec.checkpoint.weights_folder)
-            engine = await asyncio.to_thread(load_engine, spec.config, folder)
+            engine = await asyncio.to_thread(load_engine, spec)
         self._loop = EngineLoop(engine)
         context = ray.get_runtime_context()
         self._identity = {

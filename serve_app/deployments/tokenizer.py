@@ -3,10 +3,9 @@
 import asyncio
 import hashlib
 import pickle
-from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 from cachetools import LRUCache
 from ray.exceptions import RayError
@@ -15,8 +14,8 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
 from serve_app.errors import RequestError, UnavailableError, first_line, naming_model
-from serve_app.text.vocabulary import Vocabulary
-from serve_app.types import Chat
+from serve_app.text.vocabulary import Vocabulary, VocabularyData
+from serve_app.types import Chat, Encoded
 
 _CACHE_BYTES, _ENTRY_OVERHEAD_BYTES = 32 << 20, 400
 _LONG_BYTES = 16 << 10
@@ -30,32 +29,35 @@ class TokenizerReplica:
         self._encoders = {}
         for spec in specs:
             with naming_model(spec.card.name):
-                encoder = Encoder(spec.checkpoint.folder(), spec.card.max_context)
-            self._encoders[spec.card.name] = encoder
-        self._cache: LRUCache[bytes, array[int]] = LRUCache(
-            _CACHE_BYTES, lambda tokens: 4 * len(tokens) + _ENTRY_OVERHEAD_BYTES
+                self._encoders[spec.card.name] = Encoder(spec)
+        self._cache: LRUCache[bytes, bytes] = LRUCache(
+            _CACHE_BYTES, lambda pickled: len(pickled) + _ENTRY_OVERHEAD_BYTES
         )
-        # Long texts have a lane of their own, so that a short one never waits behind them.
+        # Long texts and images have lanes of their own, so that a short text never waits for them.
         self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._image_lane = ThreadPoolExecutor(2)
 
-    async def encode(self, model: str, prompt: str | Chat) -> list[int] | RequestError:
+    async def encode(self, model: str, prompt: str | Chat) -> Encoded | RequestError:
         """A refusal is returned: Ray would log a raised one as a failure, with a traceback."""
         serialized = pickle.dumps((model, prompt))
         key = hashlib.sha256(serialized).digest()
         if cached := self._cache.get(key):
-            return cached.tolist()
+            return cast(Encoded, pickle.loads(cached))
         lane = self._long_lane if len(serialized) > _LONG_BYTES else self._short_lane
+        if isinstance(prompt, Chat) and any(
+            isinstance(m["content"], list) for m in prompt.messages
+        ):
+            lane = self._image_lane
         try:
-            tokens = await asyncio.wrap_future(lane.submit(self._encoders[model].encode, prompt))
+            encoded = await asyncio.wrap_future(lane.submit(self._encoders[model].encode, prompt))
         except RequestError as error:
             return error
-        self._cache[key] = array("i", tokens)
-        return tokens
+        if not encoded.media:
+            self._cache[key] = pickle.dumps(encoded)
+        return encoded
 
-    async def decoding_half(self, model: str) -> tuple[str, int | None]:
-        return await asyncio.wrap_future(
-            self._long_lane.submit(self._encoders[model].decoding_half)
-        )
+    async def vocabulary_data(self, model: str) -> VocabularyData:
+        return await asyncio.to_thread(self._encoders[model].vocabulary_data)
 
 
 class RemoteTokenizers:
@@ -65,16 +67,15 @@ class RemoteTokenizers:
         self._vocabularies: dict[str, Vocabulary] = {}
         self._fetching = asyncio.Lock()
 
-    async def encode(self, model: str, prompt: str | Chat) -> list[int]:
-        tokens: list[int] = await self._call("encode", model, prompt)
-        return tokens
+    async def encode(self, model: str, prompt: str | Chat) -> Encoded:
+        return cast(Encoded, await self._call("encode", model, prompt))
 
     async def vocabulary(self, model: str) -> Vocabulary:
         if model not in self._vocabularies:
             async with self._fetching:
                 if model not in self._vocabularies:
-                    parts = await self._call("decoding_half", model)
-                    self._vocabularies[model] = await asyncio.to_thread(Vocabulary, *parts)
+                    data = await self._call("vocabulary_data", model)
+                    self._vocabularies[model] = await asyncio.to_thread(Vocabulary, data)
         return self._vocabularies[model]
 
     async def _call(self, method: str, *args: Any) -> Any:

@@ -14,7 +14,8 @@ class Engine:
 
     def __init__(self, runner: Runner, sampler: Sampler, max_batch: int) -> None:
         self.runner, self.sampler = runner, sampler
-        self.scheduler = Scheduler(BlockPool(runner.block_count), runner.block_size, max_batch)
+        pool = BlockPool(runner.block_count)
+        self.scheduler = Scheduler(pool, runner.block_size, max_batch, runner.shares_blocks)
         self.max_context = min(runner.max_context, runner.block_count * runner.block_size)
 
     @property

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from serve_app.types import Job
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Chunk:
     start: int  # the first token's position
     blocks: Sequence[int]  # the sequence's KV blocks, in order of position
     logits: int  # how many of the last tokens need logits
+    job: Job
+    state: dict[str, Any]  # the runner's own; emptied when the sequence loses its blocks
 
 
 class Runner(Protocol):
@@ -25,6 +29,7 @@ class Runner(Protocol):
     block_count: int
     max_context: int
     max_step_tokens: int
+    shares_blocks: bool  # False if blocks only count memory, and so hold no prefix to reuse
 
     def forward(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
         """Cache the batch's keys and values, and return [logits asked for, vocabulary].

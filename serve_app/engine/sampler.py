@@ -62,7 +62,7 @@ def penalize(row: Logits, sequence: Sequence) -> None:
     if params.logit_bias:
         row[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
     if (penalty := params.repetition_penalty) != 1:
-        seen = np.array(sequence.tokens)
+        seen = np.array(sequence.tokens)[sequence.prompt_length * sequence.job.encoder_decoder :]
         row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
     if (params.frequency_penalty or params.presence_penalty) and sequence.generated:
         tokens, counts = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)

@@ -14,8 +14,9 @@ _MAX_SCORED_ROWS = 64  # a row of logits is as long as the vocabulary
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, block_size: int, max_batch: int) -> None:
+    def __init__(self, pool: BlockPool, block_size: int, max_batch: int, share: bool) -> None:
         self.pool, self.block_size, self.max_batch = pool, block_size, max_batch
+        self._share = share
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
 
@@ -33,7 +34,7 @@ class Scheduler:
         """Record that `count` more tokens are in the cache, and publish the blocks they filled."""
         first = sequence.computed // self.block_size
         sequence.computed += count
-        for index in range(first, sequence.computed // self.block_size):
+        for index in range(first, sequence.computed // self.block_size if self._share else 0):
             self.pool.publish(sequence.blocks[index], sequence.digest(index, self.block_size))
 
     def remove(self, sequence: Sequence) -> None:
@@ -43,6 +44,7 @@ class Scheduler:
             self.waiting.remove(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+        sequence.runner_state.clear()
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch:
@@ -79,4 +81,5 @@ class Scheduler:
 def _next_chunk(sequence: Sequence, budget: int) -> Chunk:
     start = sequence.computed
     end = min(len(sequence.tokens), start + budget, sequence.unread + _MAX_SCORED_ROWS)
-    return Chunk(sequence.tokens[start:end], start, sequence.blocks, max(0, end - sequence.unread))
+    tokens, logits = sequence.tokens[start:end], max(0, end - sequence.unread)
+    return Chunk(tokens, start, sequence.blocks, logits, sequence.job, sequence.runner_state)

@@ -2,13 +2,15 @@
 
 import hashlib
 from array import array
+from typing import Any
 
 from serve_app.types import Job, Progress
 
 
 class Sequence:
     def __init__(self, job: Job, max_context: int) -> None:
-        self.sampling = job.sampling
+        self.job, self.sampling = job, job.sampling
+        self.runner_state: dict[str, Any] = {}
         self.tokens = array("i", [*job.prompt, *job.generated])
         self.prompt_length = len(job.prompt)
         wanted = max_context if job.sampling.max_tokens is None else job.sampling.max_tokens
@@ -31,7 +33,7 @@ class Sequence:
         """Names the tokens up to the end of block `index`."""
         while len(self._digests) <= index:
             start = len(self._digests) * block_size
-            before = self._digests[-1] if self._digests else b""
+            before = self._digests[-1] if self._digests else repr(self.job.adapter).encode()
             block = self.tokens[start : start + block_size].tobytes()
             self._digests.append(hashlib.sha256(before + block).digest())
         return self._digests[index]

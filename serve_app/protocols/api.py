@@ -23,7 +23,8 @@ def create_api(service: Service) -> FastAPI:
 
     def describe(card: ModelCard) -> dict[str, Any]:
         fixed = {"object": "model", "created": started, "owned_by": "tokenray"}
-        return {"id": card.name, **fixed, "max_model_len": card.max_context}
+        parent = card.base if card.base != card.name else None
+        return {"id": card.name, **fixed, "max_model_len": card.max_context, "parent": parent}
 
     @api.get("/health")
     async def health() -> dict[str, str]:
@@ -35,7 +36,7 @@ def create_api(service: Service) -> FastAPI:
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [describe(card) for card in service.cards]}
+        return {"object": "list", "data": [describe(card) for card in service.cards.values()]}
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""How much of the machine a CPU replica takes when the config does not say."""
+"""How much of the machine a replica takes when the config does not say."""
 
 import math
 import os
@@ -8,6 +8,7 @@ import psutil
 
 from serve_app.config import ModelConfig
 from serve_app.errors import SetupError
+from serve_app.weights.tensors import Tensors
 
 GIB = 1 << 30
 
@@ -18,9 +19,29 @@ def thread_count(config: ModelConfig) -> int:
     return math.ceil(config.cpus) if config.cpus else _usable_cores()
 
 
-def kv_block_count(config: ModelConfig, block_bytes: int, blocks_per_context: int) -> int:
+def check_weights_fit(config: ModelConfig, tensors: Tensors, available: int) -> None:
+    """Refuse a model before loading it would have the process killed."""
+    needed = sum(path.stat().st_size for path in tensors.files)
+    bytes_each = {"int4": 0.6, "int8": 1.1}.get(config.quantize) or {"float32": 4}.get(
+        config.dtype, 2
+    )
+    if config.quantize != "none" or config.dtype != "auto":
+        needed += int(bytes_each * tensors.float_count) - tensors.float_bytes
+    if needed > available:
+        advice = "choose a smaller model" if config.quantize == "int4" else "try 'quantize: int4'"
+        raise SetupError(
+            f"its weights need {needed / GIB:.1f} GiB, but {available / GIB:.1f} are free; {advice}"
+        )
+
+
+def kv_block_count(
+    config: ModelConfig, block_bytes: int, blocks_per_context: int, free: int | None = None
+) -> int:
+    """`free` is what a GPU has left for the cache."""
     if config.kv_cache_gb:
         budget = int(config.kv_cache_gb * GIB)
+    elif free is not None:
+        budget = free
     else:
         # Cached prefixes fill any budget in the end, so stay modest unless one context needs more.
         wanted = min(config.max_batch * blocks_per_context * block_bytes, 4 * GIB)

@@ -1,20 +1,42 @@
-"""From a model's config and folder to an engine that is ready to serve."""
+"""From a model's spec to an engine that is ready to serve."""
 
-from pathlib import Path
+import gc
+import logging
 
-from serve_app.config import ModelConfig
+from serve_app.catalog import ModelSpec
 from serve_app.engine.core import Engine
+from serve_app.engine.runner import Runner
 from serve_app.engine.sampler import Sampler
-from serve_app.kernels.cpu.team import Team
-from serve_app.runners.budget import thread_count
-from serve_app.runners.fused.runner import FusedRunner
+from serve_app.errors import SetupError, UnsupportedError
+from serve_app.runners.budget import available_memory, check_weights_fit
+from serve_app.runners.registry import import_runner
+from serve_app.runners.source import Source
 from serve_app.types import Job, SamplingParams
 
+logger = logging.getLogger(__name__)
 
-def load_engine(config: ModelConfig, folder: Path) -> Engine:
-    team = Team(thread_count(config))
-    engine = Engine(FusedRunner(folder, config, team), Sampler(team), config.max_batch)
+
+def load_engine(spec: ModelSpec) -> Engine:
+    source = Source.open(spec)
+    if spec.config.compute_device == "cpu":
+        check_weights_fit(spec.config, source.tensors, available_memory())
+    engine = Engine(_first_able(spec.runners, source), Sampler(source.team), spec.config.max_batch)
     # Kernels compile, or load from disk, on first use. No request should wait for that.
-    engine.add(Job([0], SamplingParams(max_tokens=1, seed=0)))
+    sampling = SamplingParams(max_tokens=1, seed=0)
+    engine.add(Job([0], sampling, encoder_decoder=spec.card.encoder_decoder))
     engine.step()
     return engine
+
+
+def _first_able(paths: list[str], source: Source) -> Runner:
+    for path in paths:
+        runner_class = import_runner(path)
+        try:
+            runner: Runner = runner_class(source)
+        except UnsupportedError as error:
+            refusal = f"{runner_class.__name__} cannot serve it: {error}"
+            logger.info("%s: %s", source.card.name, refusal)
+        else:
+            return runner
+        gc.collect()  # the weights that it had loaded
+    raise SetupError(refusal)

@@ -10,7 +10,7 @@ class Answer:
     def __init__(self, request: Request, job: Job, vocabulary: Vocabulary) -> None:
         self._request, self._job, self._vocabulary = request, job, vocabulary
         # A completion continues its prompt, first space included. A chat answer is a new text.
-        before = [] if isinstance(request.prompt, Chat) else job.prompt
+        before = [] if isinstance(request.prompt, Chat) or job.encoder_decoder else job.prompt
         self._decoder = IncrementalDecoder(vocabulary, before, request.skip_special_tokens)
         self._stops = StopFilter(job.sampling.stop)
         self._prompt_scores: list[Score] = []
@@ -41,10 +41,10 @@ class Answer:
 
     def _echo(self, delta: Delta) -> None:
         decoder = IncrementalDecoder(self._vocabulary, [], self._request.skip_special_tokens)
-        scores: list[Score | None] = [None, *self._prompt_scores]
+        scores = dict(enumerate(self._prompt_scores, 1))  # an encoder's input has none
         for index, token in enumerate(self._job.prompt):
-            if self._job.sampling.score_prompt:
-                delta.tokens.append(self._scored(token, len(delta.text), scores[index]))
+            if self._job.sampling.logprobs is not None:
+                delta.tokens.append(self._scored(token, len(delta.text), scores.get(index)))
             delta.text += decoder.push(token)
         if isinstance(self._request.prompt, str):
             delta.text = self._request.prompt

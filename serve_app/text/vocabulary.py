@@ -3,10 +3,18 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class VocabularyData(NamedTuple):
+    # A `tokenizers` tokenizer as JSON; or, from a tokenizer written in Python, each token's bytes.
+    tokens: str | list[bytes]
+    special: frozenset[int]
+    end_token: int | None
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -20,24 +28,33 @@ _ALPHABET = _byte_level_alphabet()
 
 
 class Vocabulary:
-    def __init__(self, serialized: str, end_token: int | None = None) -> None:
-        self.end_token = end_token
-        self._tokenizer = Tokenizer.from_str(serialized)
-        self._added = self._tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(token for token, added in self._added.items() if added.special)
-        self._byte_level = "ByteLevel" in json.dumps(json.loads(serialized)["decoder"])
+    def __init__(self, data: VocabularyData) -> None:
+        self.special, self.end_token = data.special, data.end_token
+        self._pieces = data.tokens if isinstance(data.tokens, list) else None
+        if isinstance(data.tokens, str):
+            self._tokenizer = Tokenizer.from_str(data.tokens)
+            self._added = self._tokenizer.get_added_tokens_decoder()
+            self._byte_level = "ByteLevel" in json.dumps(json.loads(data.tokens)["decoder"])
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if self._pieces is not None:
+            return b"".join(map(self.piece, tokens)).decode(errors="replace")
         text: str = self._tokenizer.decode(list(tokens), skip_special_tokens=False)
         return text
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. Empty for an id with no text."""
+        if self._pieces is not None:
+            return self._pieces[token] if token < len(self._pieces) else b""
         spelling: str = self._tokenizer.id_to_token(token) or ""
         if token in self._added:
             return spelling.encode()
         if self._byte_level:
             return bytes(_ALPHABET[letter] for letter in spelling if letter in _ALPHABET)
-        if byte := _BYTE_TOKEN.fullmatch(spelling):
-            return bytes.fromhex(byte[1])
-        return spelling.replace("\u2581", " ").encode()
+        return sentencepiece_bytes(spelling)
+
+
+def sentencepiece_bytes(spelling: str) -> bytes:
+    if byte := _BYTE_TOKEN.fullmatch(spelling):
+        return bytes.fromhex(byte[1])
+    return spelling.replace("\u2581", " ").encode()

@@ -12,7 +12,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from serve_app.errors import SetupError, first_line
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.py"]
+_OTHER_FORMATS = ["*/*", "consolidated*", "training_args*", "optimizer*"]
 
 
 @dataclass(frozen=True)
@@ -21,22 +22,27 @@ class Checkpoint:
     commit: str | None = None  # on the hub. Fixed once, so that all replicas hold the same weights
 
     @classmethod
-    def locate(cls, source: str) -> Self:
+    def locate(cls, source: str, revision: str | None = None) -> Self:
         folder = Path(source).expanduser()
         if folder.is_dir():
+            if revision:
+                raise SetupError(f"{source!r} is a folder, which has no revision {revision!r}")
             return cls(str(folder.resolve()))
         if folder.exists():
-            raise SetupError(f"{source!r} is a file; name the folder that holds config.json")
+            raise SetupError(f"{source!r} is a file; name the folder that holds it")
         if source.startswith(("/", ".", "~")):
             raise SetupError(f"there is no folder {source!r}")
-        return cls(source, _download(source, None, _SMALL_FILES).name)
+        return cls(source, _download(source, revision, _SMALL_FILES).name)
 
     def folder(self) -> Path:
         """A local folder with everything but, perhaps, the weights."""
         return self._fetch(_SMALL_FILES)
 
     def weights_folder(self, progress: bool = False) -> Path:
-        return self._fetch([*_SMALL_FILES, "model*.safetensors"], progress)
+        folder = self._fetch([*_SMALL_FILES, "*.safetensors"], progress)
+        if any(folder.glob("*.safetensors")):
+            return folder
+        return self._fetch(["*.bin", "*.pt"], progress)
 
     def _fetch(self, patterns: list[str], progress: bool = False) -> Path:
         if self.commit is None:
@@ -61,12 +67,13 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
 def _download(name: str, revision: str | None, patterns: list[str], progress: bool = False) -> Path:
     try:
         with nullcontext() if progress else disable_progress_bars():
-            # Subfolders hold other formats of the same model.
             folder = snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
             )
     except hub_errors.GatedRepoError:
         problem = "is gated: accept its terms on the hub, and set HF_TOKEN"
+    except hub_errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r} on the hub"
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         problem = "is neither a folder nor a model on the hub (if it is private, set HF_TOKEN)"
     except (OSError, hub_errors.HfHubHTTPError) as error:

@@ -8,9 +8,15 @@ import torch
 import transformers
 
 from benchmarks import quality
-from serve_app.engine.runner import Chunk
 from serve_app.errors import SetupError
-from tests.support.models import engine_for, finish, greedy_reference, job, tiny_model
+from tests.support.models import (
+    engine_for,
+    finish,
+    greedy_reference,
+    job,
+    logits_in_chunks,
+    tiny_model,
+)
 
 TOKENS = np.random.default_rng(0).integers(3, 331, 100).tolist()
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -45,20 +51,10 @@ SHAPES = {
 }
 
 
-def logits_in_chunks(runner, tokens, sizes):
-    blocks, start, rows = [9, 2, 7, 4, 0, 5, 1], 0, []
-    for size in sizes:
-        rows.append(
-            runner.forward([Chunk(tokens[start : start + size], start, blocks, size)]).copy()
-        )
-        start += size
-    return np.concatenate(rows)
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 def test_logits_match_transformers(shape, tmp_path):
     want = tiny_model(tmp_path, **SHAPES[shape])(torch.tensor([TOKENS])).logits[0].detach()
-    got = logits_in_chunks(engine_for(tmp_path).runner, TOKENS, [45, 1, 1, 53])
+    got = logits_in_chunks(engine_for(tmp_path, runner="fused").runner, TOKENS, [45, 1, 1, 53])
     np.testing.assert_allclose(got, want, atol=1e-4)
 
 
@@ -86,6 +82,14 @@ def test_sharded_weights_and_an_older_config(tmp_path):
     assert progress.tokens == greedy_reference(model, TOKENS, 10)
 
 
+def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path):
+    model = tiny_model(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    [progress] = finish(engine_for(tmp_path), job(TOKENS, max_tokens=10))
+    assert progress.tokens == greedy_reference(model, TOKENS, 10)
+
+
 def test_the_cache_keeps_to_its_budget(tmp_path):
     tiny_model(tmp_path, head_dim=32)
     block_bytes = 16 * 2 * 2 * 2 * 32 * 4  # positions, layers, KV heads, K and V, head_dim, float32
@@ -98,12 +102,13 @@ def test_a_second_start_compiles_nothing_and_imports_no_torch(tmp_path):
     tiny_model(tmp_path)
     engine_for(tmp_path, quantize="int4")
     script = f"""
-import sys, pathlib
+import sys
 from numba.core import event
+from serve_app.catalog import describe
 from serve_app.config import ModelConfig
 from serve_app.runners.loading import load_engine
 with event.install_recorder("numba:compile") as compiles:
-    load_engine(ModelConfig(source="tiny", quantize="int4"), pathlib.Path({str(tmp_path)!r}))
+    load_engine(describe(ModelConfig(source={str(tmp_path)!r}, quantize="int4")))
 print(len(compiles.buffer), "torch" in sys.modules, "ray" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "0 False False\n"

@@ -23,7 +23,7 @@ class FakeRunner:
     """
 
     name, device = "fake", "cpu"
-    block_size = 4
+    block_size, shares_blocks = 4, True
 
     def __init__(self, block_count=64, max_step_tokens=16, max_context=64):
         self.block_count, self.max_context = block_count, max_context

@@ -1,14 +1,23 @@
 """Tiny random models and tokenizers, made by transformers."""
 
+import copy
+from pathlib import Path
+
+import numpy as np
+import peft
 import torch
 import transformers
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
+from serve_app.catalog import describe
 from serve_app.config import ModelConfig
+from serve_app.engine.runner import Chunk
 from serve_app.runners.loading import load_engine
 from serve_app.types import Job, SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPTQ = {path.name: path for path in sorted(Path(__file__).parents[1].glob("data/gptq/*-*"))}
 
 TINY = {
     "vocab_size": 331,
@@ -21,6 +30,7 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
     "pad_token_id": 0,
+    "tie_word_embeddings": False,  # or a random model only ever repeats its last token
 }
 
 
@@ -67,8 +77,12 @@ def llama_style_tokenizer():
     )
 
 
+def spec_for(folder, **settings):
+    return describe(ModelConfig(source=str(folder), **settings))
+
+
 def engine_for(folder, **settings):
-    return load_engine(ModelConfig(source=str(folder), **settings), folder)
+    return load_engine(spec_for(folder, **settings))
 
 
 def finish(engine, *jobs):
@@ -79,12 +93,39 @@ def finish(engine, *jobs):
     return [sequence.report() for sequence in sequences]
 
 
-def job(prompt, generated=(), **sampling):
-    return Job(prompt, SamplingParams(**{"temperature": 0, "seed": 0} | sampling), generated)
+def job(prompt, generated=(), adapter=None, encoder_decoder=False, **sampling):
+    params = SamplingParams(**{"temperature": 0, "seed": 0} | sampling)
+    return Job(prompt, params, generated, adapter, encoder_decoder=encoder_decoder)
+
+
+def logits_in_chunks(runner, tokens, sizes=None, adapter=None):
+    blocks, start, rows, state = [9, 2, 7, 4, 0, 5, 1], 0, [], {}
+    for size in sizes or [len(tokens)]:
+        chunk = Chunk(tokens[start:][:size], start, blocks, size, job(tokens, (), adapter), state)
+        rows.append(runner.forward([chunk]).copy())
+        start += size
+    return np.concatenate(rows)
+
+
+def relative_error(got, want):
+    return np.linalg.norm(got - np.asarray(want)) / np.linalg.norm(want)
 
 
 def greedy_reference(model, prompt, count, **options):
     ids = torch.tensor([prompt])
     settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None} | options
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+    output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
     return output[0, len(prompt) :].tolist()
+
+
+def gptq_expected(folder):
+    expected = load_file(folder / "expected.safetensors")
+    return expected["input_ids"][0].tolist(), expected["logits"][0]
+
+
+def adapt(model, folder, **settings):
+    """Save a random LoRA adapter, and return PEFT's model with it."""
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted

@@ -10,7 +10,7 @@ from serve_app.text.encoder import Encoder
 from serve_app.text.stops import StopFilter
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import Chat, Progress, Request
-from tests.support.models import job, llama_style_tokenizer
+from tests.support.models import job, llama_style_tokenizer, spec_for
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
@@ -28,13 +28,13 @@ def tokenizer(folder):
 
 
 @pytest.fixture(scope="module")
-def encoder(folder):
-    return Encoder(folder, 100)
+def encoder(smollm, folder):
+    return Encoder(spec_for(smollm, tokenizer=str(folder), max_context=100))
 
 
 @pytest.fixture(scope="module")
 def vocabulary(encoder):
-    return Vocabulary(*encoder.decoding_half())
+    return Vocabulary(encoder.vocabulary_data())
 
 
 texts = st.text("ab is.P\n 你好，世界🙂é", max_size=40)
@@ -111,13 +111,15 @@ def test_usage_ends_at_the_stop_however_reports_fall(size, tokenizer, vocabulary
 def test_chat_has_the_templates_ids_and_one_bos(tokenizer, encoder):
     messages = [{"role": "user", "content": "is"}]
     want = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert encoder.encode(Chat(messages)) == want
+    assert encoder.encode(Chat(messages)).tokens == want
     assert want[0] == tokenizer.bos_token_id != want[1]
 
 
 def test_control_tokens_in_a_message_stay_text(tokenizer, encoder):
     plain, forged = (
-        encoder.encode(Chat([{"role": "user", "content": text}])).count(tokenizer.eos_token_id)
+        encoder.encode(Chat([{"role": "user", "content": text}])).tokens.count(
+            tokenizer.eos_token_id
+        )
         for text in ("a", f"a{tokenizer.eos_token}")
     )
     assert forged == plain
@@ -128,7 +130,25 @@ def test_text_that_cannot_fit_is_refused_untokenized(encoder):
         encoder.encode("a" * 10**7)
 
 
-def test_a_templates_refusal_is_the_requests_error(tmp_path):
+def test_a_templates_refusal_is_the_requests_error(smollm, tmp_path):
     llama_style_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(RequestError, match="no tools here"):
-        Encoder(tmp_path, 100).encode(Chat([{"role": "tool", "content": "a"}]))
+        Encoder(spec_for(smollm, tokenizer=str(tmp_path))).encode(
+            Chat([{"role": "tool", "content": "a"}])
+        )
+
+
+def test_a_chat_template_from_the_config_or_a_file(smollm, tmp_path):
+    template = "Q: {{ messages[0].content }}"
+    (tmp_path / "chat.jinja").write_text(template, encoding="utf-8-sig")
+    want = transformers.AutoTokenizer.from_pretrained(smollm).encode("Q: a")
+    for setting in (template, str(tmp_path / "chat.jinja")):
+        encoder = Encoder(spec_for(smollm, chat_template=setting))
+        assert encoder.encode(Chat([{"role": "user", "content": "a"}])).tokens == want
+
+
+def test_a_tokenizer_written_in_python(smollm, tmp_path):
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    encoder = Encoder(spec_for(smollm, tokenizer=str(tmp_path)))
+    decoder = IncrementalDecoder(Vocabulary(encoder.vocabulary_data()), [], skip_special=True)
+    assert "".join(map(decoder.push, encoder.encode("é 你").tokens)) == "é 你"

@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache.
+"""Causal attention of a few neighbouring tokens over one head of a paged KV cache.
 
 A page holds one head's keys or values for 16 positions, as the tiles that `tiles` multiplies:
 keys are [head_dim, 16 positions], and values [head_dim / 16, 16 positions, 16].

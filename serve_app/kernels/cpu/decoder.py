@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import attention, rowwise
-from serve_app.kernels.cpu.attention import PAGE
+from serve_app.kernels.cpu import paged, rowwise
 from serve_app.kernels.cpu.jit import kernel, routine
 from serve_app.kernels.cpu.linear import multiply, stage
+from serve_app.kernels.cpu.paged import Cache, Step
 from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap
 
 Floats = NDArray[np.float32]
@@ -19,9 +19,6 @@ LINEAR, ATTENTION, ROWWISE = range(3)  # the parts that a step's time is charged
 
 
 class Model(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_dim: int
     key_start: int  # where keys and values begin in the output of QKV
     value_start: int
     epsilon: float
@@ -33,16 +30,7 @@ class Model(NamedTuple):
     head_norms: Floats  # [layers, 2, head_dim or 0]: of queries, of keys
     final_norm: Floats
     head: NDArray[np.void]  # one descriptor
-
-
-class Step(NamedTuple):
-    """A packed batch. Each row is one token."""
-
-    positions: Ints  # [rows]
-    sequences: Ints  # [rows], an index into `tables`
-    tables: Ints  # [sequences, blocks]
-    runs: Ints  # [runs, 2]: first row and row count of neighbouring tokens that attend together
-    wanted: Ints  # rows to give logits for
+    adapters: NDArray[np.void]  # [adapters, layers, 4, 2] descriptors of LoRA's A and B
 
 
 class Scratch(NamedTuple):
@@ -53,9 +41,8 @@ class Scratch(NamedTuple):
     product: Floats  # [rows, widest output]
     attended: Floats  # [rows, padded heads * head_dim]
     normed: Floats  # [threads, padded hidden]
-    queries: Floats  # [threads, rows of a run * group, padded head_dim]
-    scores: Floats  # [threads, rows of a run * group, context]
-    narrowed: NDArray[Any]  # [threads, at least 16] of the cache's type
+    inputs: Floats  # `staged` as floats, where there are adapters
+    low_rank: Floats  # [rows, highest rank]
     nanoseconds: NDArray[np.int64]  # by part, summed over all steps
 
 
@@ -65,10 +52,11 @@ def forward(
     model: Model,
     step: Step,
     scratch: Scratch,
-    cache: NDArray[Any],  # [blocks, layers, kv_heads, 2, page]
+    cache: Cache,
+    adapters: Ints,  # [rows], each token's adapter, or -1
     logits: Floats,  # [wanted, padded vocabulary]
 ) -> None:
-    staged, product = scratch.staged, scratch.product
+    product, scale = scratch.product, cache.head_dim**-0.5
     rows = scratch.every_row[: len(step.positions)]  # row i of `product` belongs to token rows[i]
     while claim(worker, len(rows)):
         for i in range(worker[START], worker[STOP]):
@@ -79,42 +67,70 @@ def forward(
     for layer in range(len(model.matrices)):
         matrices, norms = model.matrices[layer], model.norms[layer]
         _add_and_norm(worker, model, scratch, rows, norms[0], matrices[QKV])
-        _multiply(worker, scratch, matrices[QKV], product, len(rows))
+        _project(worker, model, scratch, rows, adapters, layer, QKV)
 
         while claim(worker, len(rows)):
             for i in range(worker[START], worker[STOP]):
-                _rotate_and_cache(worker, model, step, scratch, cache, layer, i)
+                _rotate(model, cache, layer, product[i], scratch.angles[i])
+                keys, values = product[i][model.key_start :], product[i][model.value_start :]
+                paged.write(worker, cache, step, layer, i, keys, values)
         lap(worker, scratch.nanoseconds, ROWWISE)
-        while claim(worker, model.kv_heads * len(step.runs)):
-            for item in range(worker[START], worker[STOP]):
-                head, run = divmod(item, len(step.runs))
-                _attend(worker, model, step, scratch, cache, layer, head, step.runs[run])
+        window = model.windows[layer]
+        paged.attend(worker, cache, step, layer, product, scale, window, scratch.attended)
         lap(worker, scratch.nanoseconds, ATTENTION)
 
         if layer == len(model.matrices) - 1:
             rows = step.wanted  # the cache is complete, and nothing else needs the other tokens
         while claim(worker, len(rows)):
             for i in range(worker[START], worker[STOP]):
-                stage(matrices[OUTPUT], scratch.attended[rows[i]], staged[i])
-        _multiply(worker, scratch, matrices[OUTPUT], product, len(rows))
+                _stage(scratch, matrices[OUTPUT], scratch.attended[rows[i]], i)
+        _project(worker, model, scratch, rows, adapters, layer, OUTPUT)
 
         _add_and_norm(worker, model, scratch, rows, norms[1], matrices[GATE_UP])
-        _multiply(worker, scratch, matrices[GATE_UP], product, len(rows))
+        _project(worker, model, scratch, rows, adapters, layer, GATE_UP)
         while claim(worker, len(rows)):
             for i in range(worker[START], worker[STOP]):
-                rowwise.silu_gate(product[i], matrices[DOWN].columns)
-                stage(matrices[DOWN], product[i], staged[i])
-        _multiply(worker, scratch, matrices[DOWN], product, len(rows))
+                rowwise.silu_gate(product[i], matrices[DOWN].inputs)
+                _stage(scratch, matrices[DOWN], product[i], i)
+        _project(worker, model, scratch, rows, adapters, layer, DOWN)
 
     _add_and_norm(worker, model, scratch, rows, model.final_norm, model.head[0])
-    _multiply(worker, scratch, model.head[0], logits, len(rows))
+    multiply(worker, model.head[0], scratch.staged, logits, 0, len(rows), False)
+    lap(worker, scratch.nanoseconds, LINEAR)
 
 
 @routine
-def _multiply(worker: Worker, scratch: Scratch, matrix: Any, out: Floats, rows: int) -> None:
+def _project(
+    worker: Worker,
+    model: Model,
+    scratch: Scratch,
+    rows: Ints,
+    adapters: Ints,
+    layer: int,
+    which: int,
+) -> None:
+    """Multiply the staged rows by a layer's matrix, and by the LoRA adapter that each has."""
     lap(worker, scratch.nanoseconds, ROWWISE)
-    multiply(worker, matrix, scratch.staged, out, rows)
+    matrix, product = model.matrices[layer, which], scratch.product
+    multiply(worker, matrix, scratch.staged, product, 0, len(rows), False)
+    start = 0
+    for end in range(1, len(rows) + 1):
+        adapter = adapters[rows[start]]
+        if end == len(rows) or adapters[rows[end]] != adapter:
+            if adapter >= 0:
+                pair = model.adapters[adapter, layer, which]
+                multiply(worker, pair[0], scratch.inputs, scratch.low_rank, start, end, False)
+                multiply(worker, pair[1], scratch.low_rank, product, start, end, True)
+            start = end
     lap(worker, scratch.nanoseconds, LINEAR)
+
+
+@routine
+def _stage(scratch: Scratch, matrix: Any, row: Floats, i: int) -> None:
+    stage(matrix, row, scratch.staged[i])
+    if len(scratch.inputs):
+        for column in range(matrix.inputs):
+            scratch.inputs[i, column] = row[column]
 
 
 @routine
@@ -128,56 +144,15 @@ def _add_and_norm(
             hidden = scratch.hidden[rows[i]]
             rowwise.add(hidden, scratch.product[i], len(hidden))
             rowwise.rms_norm(hidden, weight, model.epsilon, normed)
-            stage(matrix, normed, scratch.staged[i])
+            _stage(scratch, matrix, normed, i)
 
 
 @routine
-def _rotate_and_cache(
-    worker: Worker,
-    model: Model,
-    step: Step,
-    scratch: Scratch,
-    cache: NDArray[Any],
-    layer: int,
-    row: int,
-) -> None:
-    qkv, size = scratch.product[row], model.head_dim
-    for kind, (start, count) in enumerate(((0, model.heads), (model.key_start, model.kv_heads))):
+def _rotate(model: Model, cache: Cache, layer: int, qkv: Floats, angles: Floats) -> None:
+    kv_heads = cache.pages.shape[2]
+    for kind, (start, count) in enumerate(((0, cache.heads), (model.key_start, kv_heads))):
         for head in range(count):
-            vector = qkv[start + head * size :]
+            vector = qkv[start + head * cache.head_dim :]
             if model.head_norms.shape[2]:
                 rowwise.rms_norm(vector, model.head_norms[layer, kind], model.epsilon, vector)
-            rowwise.rotate(vector, scratch.angles[row])
-    page, slot = divmod(step.positions[row], PAGE)
-    pairs = cache[step.tables[step.sequences[row], page], layer]
-    for head in range(model.kv_heads):
-        key = qkv[model.key_start + head * size :][:size]
-        value = qkv[model.value_start + head * size :][:size]
-        attention.write(pairs[head], slot, key, value, scratch.narrowed[worker[THREAD]])
-
-
-@routine
-def _attend(
-    worker: Worker,
-    model: Model,
-    step: Step,
-    scratch: Scratch,
-    cache: NDArray[Any],
-    layer: int,
-    head: int,
-    run: Ints,
-) -> None:
-    first, size, group = run[0], model.head_dim, model.heads // model.kv_heads
-    queries = scratch.queries[worker[THREAD]][: run[1] * group]
-    scale = np.float32(size**-0.5)
-    for i in range(len(queries)):
-        query = scratch.product[first + i // group][(head * group + i % group) * size :]
-        for d in range(size):
-            queries[i, d] = query[d] * scale
-    pages = attention.locate(cache, step.tables[step.sequences[first]], layer, head)
-    position, window = step.positions[first], model.windows[layer]
-    attention.attend(pages, queries, size, group, position, window, scratch.scores[worker[THREAD]])
-    for i in range(len(queries)):
-        result = scratch.attended[first + i // group][(head * group + i % group) * size :]
-        for d in range(size):
-            result[d] = queries[i, d]
+            rowwise.rotate(vector, angles)

@@ -15,9 +15,11 @@ from serve_app.kernels.cpu.matrix import Format
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim
 from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
+Rows = tuple[int, int]  # an address, and the bytes from one row to the next
+
 _FLOAT_ROWS, _INTEGER_ROWS = HOST.float_rows, HOST.integer_rows
 _INT8_IN_SHORTS = dot.sums_in_shorts(HOST, 8)
-_BLOCK_BYTES = (0, 0, 0, dot.block_bytes(HOST, 8), dot.block_bytes(HOST, 4))  # by Format
+_BLOCK_BYTES = (*[4 * BLOCK] * 3, dot.block_bytes(HOST, 8), dot.block_bytes(HOST, 4))  # by Format
 _INPUT_CACHE_BYTES = 192 << 10  # input rows that stay in the L2 cache while tiles stream past
 
 
@@ -32,7 +34,7 @@ def stage(matrix: Any, row: NDArray[np.float32], staged: NDArray[np.float32]) ->
     # A byte of 4-bit codes holds an even and an odd column, which are unpacked apart.
     evens_first = matrix.format == Format.INT4.value
     for block in range(matrix.columns // BLOCK):
-        a, b = v.load(row, block * BLOCK), v.load(row, block * BLOCK + LANES)
+        a, b = _read(matrix, row, block * BLOCK), _read(matrix, row, block * BLOCK + LANES)
         reach = v.maximum(_reach(a, in_shorts), _reach(b, in_shorts))
         largest = max(v.lane_max(reach), np.float32(1e-20))
         inverse = v.splat(np.float32(127) / largest)
@@ -49,6 +51,11 @@ def stage(matrix: Any, row: NDArray[np.float32], staged: NDArray[np.float32]) ->
 
 
 @routine
+def _read(matrix: Any, row: NDArray[np.float32], column: int) -> Any:
+    return v.gather(row, matrix.order + 4 * column) if matrix.order else v.load(row, column)
+
+
+@routine
 def _reach(values: Any, in_shorts: bool) -> Any:
     """Sizes that must scale to at most 127. Rounding adds up to 1 to a pair, and 4 to a sum."""
     if not in_shorts:
@@ -59,54 +66,56 @@ def _reach(values: Any, in_shorts: bool) -> Any:
 
 @routine
 def multiply(
-    worker: Worker, matrix: Any, staged: NDArray[np.float32], out: NDArray[np.float32], rows: int
+    worker: Worker,
+    matrix: Any,
+    staged: NDArray[np.float32],
+    out: NDArray[np.float32],
+    start: int,
+    end: int,
+    add: bool,
 ) -> None:
-    """out[:rows] = staged[:rows] @ matrix.T + bias"""
+    """out[start:end] = staged[start:end] @ matrix.T + (what it held if `add`, else the bias)"""
     quantized = matrix.format >= Format.INT8.value
     step = _INTEGER_ROWS if quantized else _FLOAT_ROWS
-    row_bytes = (
-        matrix.columns // BLOCK * _BLOCK_BYTES[matrix.format] if quantized else 4 * matrix.columns
-    )
-    panel = max(4, _INPUT_CACHE_BYTES // (row_bytes * step)) * step
+    row_bytes = matrix.columns // BLOCK * _BLOCK_BYTES[matrix.format]
+    panel = max(4, _INPUT_CACHE_BYTES // max(1, row_bytes * step)) * step
     while claim(worker, matrix.tiles):
-        for first in range(0, rows, panel):
+        for first in range(start, end, panel):
             for tile in range(worker[START], worker[STOP]):
-                for row in range(first, min(rows, first + panel), step):
+                for row in range(first, min(end, first + panel), step):
                     x = (address(staged[row]), staged.strides[0])
                     y = (address(out[row]) + 4 * LANES * tile, out.strides[0])
-                    _multiply_tile(matrix, tile, min(step, rows - row), x, y)
+                    initial = y if add else (matrix.bias + 4 * LANES * tile, 0)
+                    _multiply_tile(matrix, tile, min(step, end - row), x, initial, y)
 
 
 @routine
-def _multiply_tile(
-    matrix: Any, tile: int, count: int, x: tuple[int, int], y: tuple[int, int]
-) -> None:
+def _multiply_tile(matrix: Any, tile: int, count: int, x: Rows, initial: Rows, y: Rows) -> None:
     weights = matrix.weights + tile * matrix.tile_bytes
     groups = matrix.groups + tile * matrix.groups_bytes
-    bias = (matrix.bias + 4 * LANES * tile, 0)
     blocks, upcoming = matrix.columns // BLOCK, weights + PREFETCH_BYTES
     if matrix.format == Format.INT4.value:
-        tiles.int4_tile(count, x, weights, blocks, groups, matrix.group_shift, bias, y)
+        tiles.int4_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
     elif matrix.format == Format.INT8.value:
-        tiles.int8_tile(count, x, weights, blocks, groups, matrix.group_shift, bias, y)
+        tiles.int8_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
     elif matrix.format == Format.BFLOAT16.value:
-        tiles.bfloat16_tile(count, x, weights, matrix.columns, upcoming, bias, y)
+        tiles.bfloat16_tile(count, x, weights, matrix.columns, upcoming, initial, y)
     elif matrix.format == Format.FLOAT16.value:
-        tiles.float16_tile(count, x, weights, matrix.columns, upcoming, bias, y)
+        tiles.float16_tile(count, x, weights, matrix.columns, upcoming, initial, y)
     else:
-        tiles.float32_tile(count, x, weights, matrix.columns, upcoming, bias, y)
+        tiles.float32_tile(count, x, weights, matrix.columns, upcoming, initial, y)
 
 
 @kernel
 def linear(
     worker: Worker,
     matrices: NDArray[np.void],  # one descriptor
-    x: NDArray[np.float32],  # [rows, at least the matrix's padded columns]
-    staged: NDArray[np.float32],  # scratch of the same size
+    x: NDArray[np.float32],  # [rows, the matrix's padded inputs]
+    staged: NDArray[np.float32],  # scratch [rows, the matrix's columns]
     out: NDArray[np.float32],
 ) -> None:
     """One whole linear layer."""
     while claim(worker, len(x)):
         for row in range(worker[START], worker[STOP]):
             stage(matrices[0], x[row], staged[row])
-    multiply(worker, matrices[0], staged, out, len(x))
+    multiply(worker, matrices[0], staged, out, 0, len(x), False)

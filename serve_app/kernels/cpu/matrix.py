@@ -36,8 +36,10 @@ FLOAT_TYPES = {
 BITS = {Format.INT8: 8, Format.INT4: 4}
 GROUP = np.dtype([("scale", np.float16, LANES), ("zero", np.uint8, LANES)])
 
-# What compiled code knows of a matrix. `weights`, `groups` and `bias` are addresses.
-_FIELDS = "format tiles columns weights tile_bytes groups groups_bytes group_shift bias"
+# What compiled code knows of a matrix. `weights`, `groups`, `bias` and `order` are addresses.
+_FIELDS = (
+    "format tiles inputs columns weights tile_bytes groups groups_bytes group_shift bias order"
+)
 DESCRIPTOR = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
 
@@ -46,13 +48,23 @@ def padded(size: int) -> int:
 
 
 class Matrix:
-    """Starts as zeros. `group` is the columns that share a scale: 32 times a power of two."""
+    """Starts as zeros. `group` is the columns that share a scale: 32 times a power of two.
+
+    With an `order`, column i multiplies input order[i], which keeps act-order groups together.
+    """
 
     def __init__(
-        self, rows: int, columns: int, format: Format, arena: Arena, group: int = BLOCK
+        self,
+        rows: int,
+        inputs: int,
+        format: Format,
+        arena: Arena,
+        group: int = BLOCK,
+        order: NDArray[np.int32] | None = None,
     ) -> None:
-        self.rows, self.columns = padded(rows), padded(columns)
-        self.format, self.group = format, group
+        self.rows, self.inputs = padded(rows), padded(inputs)
+        self.columns = self.inputs if order is None else len(order)
+        self.format, self.group, self.order = format, group, order
         tiles = self.rows // LANES
         if format in BITS:
             words = self.columns * BITS[format] // 32
@@ -72,6 +84,7 @@ class Matrix:
         fields = (
             self.format,
             len(self.weights),
+            self.inputs,
             self.columns,
             self.weights.ctypes.data,
             self.weights[0].nbytes,
@@ -79,6 +92,7 @@ class Matrix:
             self.groups[0].nbytes,
             (self.group // BLOCK).bit_length() - 1,
             self.bias.ctypes.data,
+            0 if self.order is None else self.order.ctypes.data,
         )
         return np.array(fields, DESCRIPTOR)
 
@@ -99,7 +113,7 @@ class Matrix:
             self.weights[place] = tiles
 
     def read(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
-        """The values of some rows, as [len(rows), columns]."""
+        """The values of some rows, as [len(rows), inputs]."""
         tiles, lanes = np.divmod(rows, LANES)
         stored = self.weights[tiles, :, lanes]
         if self.format not in BITS:
@@ -112,4 +126,8 @@ class Matrix:
             for field in ("scale", "zero")
         )
         values: NDArray[np.float32] = (codes - zero[:, : self.columns]) * scale[:, : self.columns]
-        return values
+        if self.order is None:
+            return values
+        ordered = np.zeros((len(rows), self.inputs), np.float32)
+        np.add.at(ordered.T, self.order, values.T)  # padding repeats an input, times 0
+        return ordered

@@ -13,10 +13,12 @@ from numba import types
 from numba.extending import models, overload, register_model
 
 from serve_app.kernels.cpu.emit import (
+    F32,
     FLOATS,
     HALVES,
     I8,
     I32,
+    I64,
     INTS,
     LANES,
     Emitter,
@@ -58,6 +60,16 @@ def load(e: Emitter, floats: Value, index: Value) -> Value:
 @primitive(types.void, types.Array, types.int64, VECTOR)
 def store(e: Emitter, floats: Value, index: Value, vector: Value) -> None:
     e.store(vector, e.at(floats, index, 4))
+
+
+@primitive(VECTOR, types.Array, types.int64)
+def gather(e: Emitter, floats: Value, indices: Value) -> Value:
+    """The floats that the 16 int32 at address `indices` name."""
+    vector = FLOATS(None)
+    for lane in range(LANES):
+        index = e.ir.zext(e.load(I32, e.at(indices, 4 * lane)), I64)
+        vector = e.ir.insert_element(vector, e.load(F32, e.at(floats, index, 4)), I32(lane))
+    return vector
 
 
 @primitive(VECTOR, types.Array, types.int64)

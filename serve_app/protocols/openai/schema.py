@@ -1,7 +1,7 @@
 """The request bodies of chat and completions."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -30,6 +30,10 @@ def _listed(value: Any) -> Any:
 
 def _as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def _as_image_url(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
 
 
 Integer = Annotated[int, BeforeValidator(_whole)]  # some clients write every number as 16.0
@@ -141,19 +145,38 @@ class CompletionBody(GenerationBody):
     logprobs: Integer | None = Field(None, ge=0, le=20)
 
 
-class TextPart(Wire):
-    type: Literal["text"]
-    text: str
+class ImageUrl(Wire):
+    url: str
+
+
+class Part(Wire):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)] | None = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"a part of type '{self.type}' needs '{self.type}'")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        if self.type == "image_url" and self.image_url:
+            return {"type": "image", "url": self.image_url.url}
+        return {"type": "text", "text": self.text}
 
 
 class Message(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[TextPart], BeforeValidator(_as_parts)]
+    content: Annotated[Items[Part], BeforeValidator(_as_parts)]
     name: str | None = None
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        message = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        content: Any = [part.for_template() for part in self.content]
+        if all(part["type"] == "text" for part in content):
+            content = "\n".join(part["text"] for part in content)
+        message = {"role": role, "content": content}
         return message | {"name": self.name} if self.name else message
 
 

@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.errors import SetupError
+from serve_app.errors import UnsupportedError
+from serve_app.runners.cpu_cache import NO_WINDOW
 from serve_app.runners.fused.rotary import rotary_frequencies
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Architecture:
     kv_heads: int
     head_dim: int
     windows: list[int]  # how far back each layer attends
-    max_context: int
     epsilon: float
     frequencies: NDArray[np.float32]
     rotary_scale: float
@@ -36,14 +35,14 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """Raises SetupError for anything that the kernels would not compute exactly."""
+        """Raises UnsupportedError for anything that the kernels would not compute exactly."""
         family = config.get("model_type")
         if family not in FAMILIES:
-            raise SetupError(f"the fused runner serves {', '.join(FAMILIES)}, not {family!r}")
+            raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {family!r}")
         if config.get("hidden_act", "silu") != "silu":
-            raise SetupError(f"the fused runner has no {config['hidden_act']!r} activation")
-        if config.get("quantization_config"):
-            raise SetupError("its weights are quantized already; use the original checkpoint")
+            raise UnsupportedError(f"it has no {config['hidden_act']!r} activation")
+        if config.get("auto_map"):
+            raise UnsupportedError("the checkpoint has model code of its own")
         try:
             heads = config["num_attention_heads"]
             usual_head_dim = 128 if family == "qwen3" else config["hidden_size"] // heads
@@ -57,7 +56,6 @@ class Architecture:
                 kv_heads=config.get("num_key_value_heads") or heads,
                 head_dim=head_dim,
                 windows=_windows(config),
-                max_context=config["max_position_embeddings"],
                 epsilon=float(config.get("rms_norm_eps", 1e-6)),
                 frequencies=frequencies,
                 rotary_scale=rotary_scale,
@@ -65,11 +63,11 @@ class Architecture:
                 tied_embeddings=config.get("tie_word_embeddings", False),
             )
         except KeyError as error:
-            raise SetupError(f"config.json lacks {error}") from None
+            raise UnsupportedError(f"config.json lacks {error}") from None
 
 
 def _windows(config: Mapping[str, Any]) -> list[int]:
-    layers, window = config["num_hidden_layers"], config.get("sliding_window", 4096) or _NO_WINDOW
+    layers, window = config["num_hidden_layers"], config.get("sliding_window", 4096) or NO_WINDOW
     if config["model_type"] == "mistral":
         sliding = [True] * layers
     elif not config.get("use_sliding_window"):
@@ -78,4 +76,4 @@ def _windows(config: Mapping[str, Any]) -> list[int]:
         sliding = [layer >= config.get("max_window_layers", 28) for layer in range(layers)]
     if kinds := config.get("layer_types"):
         sliding = [kind == "sliding_attention" for kind in kinds]
-    return [window if slides else _NO_WINDOW for slides in sliding]
+    return [window if slides else NO_WINDOW for slides in sliding]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.errors import SetupError
+from serve_app.errors import UnsupportedError
 
 
 def rotary_frequencies(
@@ -44,5 +44,5 @@ def rotary_frequencies(
         kept = np.interp(pairs, [max(fast, 0), min(slow, head_dim - 1)], [1, 0])
         scale = rope.get("attention_factor") or 1 + 0.1 * math.log(max(1, rope["factor"]))
     else:
-        raise SetupError(f"the fused runner has no {kind} rotary embedding")
+        raise UnsupportedError(f"it has no {kind} rotary embedding")
     return (frequencies * (kept + (1 - kept) / rope["factor"])).astype(np.float32), scale

@@ -1,43 +1,44 @@
-"""Loading a checkpoint into the kernels' layout."""
+"""Loading a checkpoint, and its adapters, for the decoder kernel."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.errors import SetupError
 from serve_app.kernels.cpu.decoder import Model
-from serve_app.kernels.cpu.matrix import Format, Matrix, padded
+from serve_app.kernels.cpu.matrix import DESCRIPTOR, Format, Matrix, padded
 from serve_app.kernels.cpu.memory import Arena
-from serve_app.kernels.cpu.team import Team
 from serve_app.runners.fused.architecture import Architecture
-from serve_app.weights.tensors import Tensors
-
-_STORED = {"F32": Format.FLOAT32, "F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
-_PIECE = 1 << 20  # numbers read at once, which bounds the memory that loading needs
+from serve_app.runners.packing import Packer, Parts, offsets, pieces
+from serve_app.runners.source import Source
+from serve_app.weights.lora import Adapter, check_fit
 
 
 class Weights:
     """Owns the matrices whose addresses `model` holds."""
 
-    def __init__(self, arch: Architecture, tensors: Tensors, quantize: str, team: Team) -> None:
-        self._arch, self._tensors, self._team, self._arena = arch, tensors, team, Arena()
-        self._format = {"none": None, "int8": Format.INT8, "int4": Format.INT4}[quantize]
-        # Four bits in the embedding or the head would cost more quality than they gain speed.
-        outer = Format.INT8 if self._format else None
-        self.embedding = self._matrix({"model.embed_tokens": arch.vocabulary}, arch.hidden, outer)
-        self.head = self.embedding
-        if not arch.tied_embeddings:
-            self.head = self._matrix({"lm_head": arch.vocabulary}, arch.hidden, outer)
-        self.layers = [self._layer(f"model.layers.{i}.") for i in range(arch.layers)]
-        key_start = padded(arch.heads * arch.head_dim)
+    def __init__(self, arch: Architecture, source: Source) -> None:
+        self._arch, self._source, self._arena = arch, source, Arena()
+        self._low_rank: list[Matrix] = []
+        packer, tensors = Packer(source), source.tensors
+        names = _embedding_and_head(source, arch)
+        outer = {name: packer.load({name: arch.vocabulary}, arch.hidden, True) for name in {*names}}
+        self.embedding, self.head = (outer[name] for name in names)
+        stacks = [_stacks(arch, layer) for layer in range(arch.layers)]
+        self.layers = [[packer.load(*stack) for stack in layer] for layer in stacks]
+        adapters = np.zeros((len(source.adapters), arch.layers, 4, 2), DESCRIPTOR)
+        for index, adapter in enumerate(source.adapters.values()):
+            shapes = {n: (r, k) for layer in stacks for parts, k in layer for n, r in parts.items()}
+            for name, pair in adapter.items():
+                check_fit(name, pair, shapes.get(name))
+            adapters[index] = [
+                [self._adapt(adapter, *stack) for stack in layer] for layer in stacks
+            ]
         head_norms = np.zeros((arch.layers, 2, 0), np.float32)
         if arch.normed_heads:
             head_norms = self._norms(("self_attn.q_norm", "self_attn.k_norm"), arch.head_dim)
+        _, key_start, value_start = offsets(stacks[0][0][0]).values()
         self.model = Model(
-            heads=arch.heads,
-            kv_heads=arch.kv_heads,
-            head_dim=arch.head_dim,
             key_start=key_start,
-            value_start=key_start + padded(arch.kv_heads * arch.head_dim),
+            value_start=value_start,
             epsilon=arch.epsilon,
             rotary_scale=float(arch.rotary_scale),
             frequencies=arch.frequencies,
@@ -47,6 +48,7 @@ class Weights:
             head_norms=head_norms,
             final_norm=tensors.read("model.norm.weight", (arch.hidden,)).astype(np.float32),
             head=np.array([self.head.descriptor()]),
+            adapters=adapters,
         )
 
     @property
@@ -54,46 +56,53 @@ class Weights:
         matrices = {self.embedding, self.head, *(m for layer in self.layers for m in layer)}
         return sum(matrix.nbytes for matrix in matrices)
 
-    def _layer(self, prefix: str) -> list[Matrix]:
-        arch = self._arch
-        queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
-        qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-        shapes = [
-            (qkv, arch.hidden),
-            ({"self_attn.o_proj": arch.hidden}, queries),
-            ({"mlp.gate_proj": arch.inner, "mlp.up_proj": arch.inner}, arch.hidden),
-            ({"mlp.down_proj": arch.hidden}, arch.inner),
-        ]
-        return [
-            self._matrix(
-                {prefix + name: rows for name, rows in parts.items()}, columns, self._format
-            )
-            for parts, columns in shapes
-        ]
-
     def _norms(self, names: tuple[str, str], size: int) -> NDArray[np.float32]:
+        read = self._source.tensors.read
         pairs = [
-            [self._tensors.read(f"model.layers.{i}.{name}.weight", (size,)) for name in names]
+            [read(f"model.layers.{i}.{name}.weight", (size,)) for name in names]
             for i in range(self._arch.layers)
         ]
         return np.array(pairs, np.float32)
 
-    def _matrix(self, parts: dict[str, int], columns: int, format: Format | None) -> Matrix:
-        """Stack modules that read the same input, given with their row counts."""
-        stored = {self._tensors.dtype(f"{name}.weight") for name in parts}
-        if unknown := stored - set(_STORED):
-            raise SetupError(f"{next(iter(parts))} is stored as {unknown.pop()}, not as floats")
-        if format is None:
-            format = _STORED[stored.pop()] if len(stored) == 1 else Format.FLOAT32
-        total_rows = sum(map(padded, parts.values()))
-        matrix = Matrix(total_rows, columns, format, self._arena)
-        offset, step = 0, padded(_PIECE // columns)
-        for name, rows in parts.items():
-            for start in range(0, rows, step):
-                piece = slice(start, min(rows, start + step))
-                values = self._tensors.read(f"{name}.weight", (rows, columns), piece)
-                matrix.fill(offset + start, values, self._team)
-            if f"{name}.bias" in self._tensors:
-                matrix.bias[offset : offset + rows] = self._tensors.read(f"{name}.bias", (rows,))
-            offset += padded(rows)
-        return matrix
+    def _adapt(self, adapter: Adapter, parts: Parts, inputs: int) -> NDArray[np.void]:
+        """One LoRA pair for a whole stack: the parts' ranks side by side."""
+        pairs = {name: adapter[name] for name in parts if name in adapter}
+        if not pairs:
+            return np.zeros(2, DESCRIPTOR)  # no tiles, so no work
+        down = np.concatenate([pair.down for pair in pairs.values()])
+        up = np.zeros((sum(map(padded, parts.values())), len(down)), np.float32)
+        rank = 0
+        for name, pair in pairs.items():
+            up[offsets(parts)[name] :][: len(pair.up), rank : rank + len(pair.down)] = pair.up
+            rank += len(pair.down)
+        for values in (down, up):
+            self._low_rank.append(Matrix(len(values), values.shape[1], Format.FLOAT32, self._arena))
+            self._low_rank[-1].fill(0, values, self._source.team)
+        return np.array([matrix.descriptor() for matrix in self._low_rank[-2:]])
+
+
+def _embedding_and_head(source: Source, arch: Architecture) -> tuple[str, str]:
+    embedding, head, tensors = "model.embed_tokens", "lm_head", source.tensors
+    if not arch.tied_embeddings or f"{head}.qweight" in tensors:
+        return embedding, head
+    if f"{head}.weight" not in tensors:
+        return embedding, embedding
+    # Tied, yet stored twice. auto-gptq takes the head for both; transformers only if they agree.
+    shape = arch.vocabulary, arch.hidden
+    pairs = (
+        [tensors.read(f"{n}.weight", shape, p) for n in (embedding, head)] for p in pieces(*shape)
+    )
+    return head if source.gptq or all(np.array_equal(a, b) for a, b in pairs) else embedding, head
+
+
+def _stacks(arch: Architecture, layer: int) -> list[tuple[Parts, int]]:
+    """A layer's four matrices: the modules in each, and the width of their input."""
+    queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
+    attention, mlp = f"model.layers.{layer}.self_attn", f"model.layers.{layer}.mlp"
+    qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+    return [
+        (qkv, arch.hidden),
+        ({f"{attention}.o_proj": arch.hidden}, queries),
+        ({f"{mlp}.gate_proj": arch.inner, f"{mlp}.up_proj": arch.inner}, arch.hidden),
+        ({f"{mlp}.down_proj": arch.hidden}, arch.inner),
+    ]

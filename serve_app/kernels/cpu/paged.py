@@ -1,0 +1,94 @@
+"""Attention for a packed batch: writing its keys and values to the cache, then attending."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.kernels.cpu import attention
+from serve_app.kernels.cpu.attention import PAGE
+from serve_app.kernels.cpu.jit import kernel, routine
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+
+class Step(NamedTuple):
+    """A packed batch. Each row is one token."""
+
+    positions: Ints  # [rows]
+    sequences: Ints  # [rows], an index into `tables`
+    tables: Ints  # [sequences, blocks]
+    runs: Ints  # [runs, 2]: first row and row count of neighbouring tokens that attend together
+    wanted: Ints  # rows to give logits for
+
+
+class Cache(NamedTuple):
+    heads: int
+    head_dim: int
+    pages: NDArray[Any]  # [blocks, layers, kv_heads, 2, page]
+    queries: Floats  # scratch [threads, rows of a run * group, padded head_dim]
+    scores: Floats  # scratch [threads, rows of a run * group, context]
+    narrowed: NDArray[Any]  # scratch [threads, at least 16] of the pages' type
+
+
+@kernel
+def paged_attention(
+    worker: Worker,
+    cache: Cache,
+    step: Step,
+    layer: int,
+    qkv: Floats,  # [rows, queries, keys and values side by side, then 16 spare numbers]
+    scale: float,
+    window: int,
+    out: Floats,  # [rows, heads * head_dim]
+) -> None:
+    """One whole attention layer."""
+    key_start = cache.heads * cache.head_dim
+    value_start = key_start + cache.pages.shape[2] * cache.head_dim
+    while claim(worker, len(step.positions)):
+        for row in range(worker[START], worker[STOP]):
+            write(worker, cache, step, layer, row, qkv[row][key_start:], qkv[row][value_start:])
+    attend(worker, cache, step, layer, qkv, scale, window, out)
+
+
+@routine
+def write(
+    worker: Worker, cache: Cache, step: Step, layer: int, row: int, keys: Floats, values: Floats
+) -> None:
+    page, slot = divmod(step.positions[row], PAGE)
+    pairs, size = cache.pages[step.tables[step.sequences[row], page], layer], cache.head_dim
+    for head in range(len(pairs)):
+        key, value = keys[head * size :][:size], values[head * size :][:size]
+        attention.write(pairs[head], slot, key, value, cache.narrowed[worker[THREAD]])
+
+
+@routine
+def attend(
+    worker: Worker,
+    cache: Cache,
+    step: Step,
+    layer: int,
+    all_queries: Floats,
+    scale: float,
+    window: int,
+    out: Floats,
+) -> None:
+    kv_heads, size, scores = cache.pages.shape[2], cache.head_dim, cache.scores[worker[THREAD]]
+    group = cache.heads // kv_heads
+    while claim(worker, kv_heads * len(step.runs)):
+        for item in range(worker[START], worker[STOP]):
+            head, run = divmod(item, len(step.runs))
+            first = step.runs[run, 0]
+            queries = cache.queries[worker[THREAD]][: step.runs[run, 1] * group]
+            for i in range(len(queries)):
+                query = all_queries[first + i // group][(head * group + i % group) * size :]
+                for d in range(size):
+                    queries[i, d] = query[d] * np.float32(scale)
+            pages = attention.locate(cache.pages, step.tables[step.sequences[first]], layer, head)
+            attention.attend(pages, queries, size, group, step.positions[first], window, scores)
+            for i in range(len(queries)):
+                result = out[first + i // group][(head * group + i % group) * size :]
+                for d in range(size):
+                    result[d] = queries[i, d]

@@ -1,0 +1,1 @@
+"""`tokenray quantize`. Serving imports nothing from here."""

@@ -1,0 +1,44 @@
+"""All that a runner is built from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from serve_app.catalog import ModelSpec
+from serve_app.config import ModelConfig
+from serve_app.kernels.cpu.team import Team
+from serve_app.runners.budget import thread_count
+from serve_app.types import ModelCard
+from serve_app.weights.gptq import GptqSettings, is_gptq
+from serve_app.weights.lora import Adapter, read_adapter
+from serve_app.weights.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Source:
+    config: ModelConfig
+    card: ModelCard
+    folder: Path
+    tensors: Tensors
+    gptq: GptqSettings | None
+    adapters: dict[str, Adapter]
+    team: Team
+
+    @classmethod
+    def open(cls, spec: ModelSpec) -> Self:
+        folder = spec.checkpoint.weights_folder()
+        settings = GptqSettings.read(folder)
+        tensors = Tensors(folder, settings.base_name)
+        adapters = {name: read_adapter(at.weights_folder()) for name, at in spec.adapters.items()}
+        gptq = settings if is_gptq(tensors) else None
+        return cls(
+            spec.config, spec.card, folder, tensors, gptq, adapters, Team(thread_count(spec.config))
+        )
+
+    @property
+    def quantized(self) -> bool:
+        return self.gptq is not None or self.config.quantize != "none"
+
+    @property
+    def step_tokens(self) -> int:
+        return max(128, 2 * self.config.max_batch)
