@@ -3,13 +3,10 @@
 import argparse
 import asyncio
 import json
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
-from multiprocessing import get_context
-from typing import Any
 
 from benchmarks import targets
+from benchmarks.isolation import in_new_process
 from benchmarks.load import Result, Workload
 from serve_app.config import ModelConfig
 
@@ -23,11 +20,11 @@ def main() -> None:
         "targets",
         nargs="*",
         default=list(_OURS),
-        help="script, engine, server, or URL,MODEL[,PID] with a URL that ends in /v1",
+        help="script, engine or server, each with any :KEY=VALUE,... of a model's config; "
+        "or URL,MODEL[,PID] with a URL that ends in /v1",
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantize", default="int8", choices=["none", "int8", "int4"])
-    parser.add_argument("--runner", default="auto")
     parser.add_argument("--streams", default="1,4,16")
     parser.add_argument("--prompt-words", type=int, default=Workload.prompt_words)
     parser.add_argument("--new-tokens", type=int, default=Workload.new_tokens)
@@ -36,28 +33,26 @@ def main() -> None:
     args = parser.parse_args()
     streams = tuple(map(int, args.streams.split(",")))
     workload = Workload(streams, args.prompt_words, args.new_tokens, args.rounds)
-    model = ModelConfig(source=args.model, quantize=args.quantize, runner=args.runner)
-    if unknown := [name for name in args.targets if name not in _OURS and "," not in name]:
-        parser.error(f"{unknown[0]!r} is neither {', '.join(_OURS)} nor URL,MODEL")
+    for name in args.targets:
+        if name.partition(":")[0] not in (*_OURS, "http", "https"):
+            parser.error(f"{name!r} is neither {', '.join(_OURS)} nor URL,MODEL")
 
     if not args.json:
         print(f"|{_COLUMNS}|\n{'|---' * len(_COLUMNS.split('|'))}|")
     baseline: list[Result] = []
     for name in args.targets:
-        if name in _OURS:
-            results = _in_new_process(_OURS[name], model, workload)
+        kind, _, changes = name.partition(":")
+        if kind in _OURS:
+            settings = dict(change.split("=", 1) for change in changes.split(",") if change)
+            model = {"source": args.model, "quantize": args.quantize, **settings}
+            config = ModelConfig.model_validate(model)
+            results = in_new_process(targets.run, _OURS[kind], config, workload)
         else:
             base, name, *pid = name.split(",")
             results = asyncio.run(targets.url(base, name, int(pid[0]) if pid else None, workload))
         baseline = baseline or results
         for result, peer in zip(results, baseline, strict=True):
             _show(name, result, result.tokens_per_s / peer.tokens_per_s, args.json)
-
-
-def _in_new_process(target: Callable[..., Any], *args: Any) -> list[Result]:
-    """So that one target's libraries and threads count against no other."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(targets.run, target, *args).result()
 
 
 def _show(name: str, result: Result, ratio: float, as_json: bool) -> None:

@@ -55,6 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--passages", type=int, default=24)
+    parser.add_argument("--gptq", type=Path, help="a quantized copy of the model, to add")
     args = parser.parse_args()
     folder = Checkpoint.locate(args.model).weights_folder()
     texts = passages(folder, args.passages)
@@ -63,6 +64,9 @@ def main() -> None:
     for quantize, peer in (("none", stored), ("int8", stored), ("int4", q4_0)):
         ours = our_perplexity(folder, quantize, texts)
         print(f"quantize: {quantize}: {ours:.3f} ({ours / peer - 1:+.2%})", flush=True)
+    if args.gptq:
+        ours = our_perplexity(args.gptq, "none", texts)
+        print(f"GPTQ: {ours:.3f} ({ours / q4_0 - 1:+.2%})")
 
 
 if __name__ == "__main__":

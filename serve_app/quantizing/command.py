@@ -135,3 +135,4 @@ def _write(
     config |= {key: "float16" for key in ("dtype", "torch_dtype") if key in config}
     for name, content in (("config.json", config), ("quantize_config.json", settings)):
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # it was for us alone
