@@ -8,7 +8,7 @@ from typing import Any
 from ray import serve
 
 from serve_app.catalog import ModelSpec, describe
-from serve_app.config import parse_config
+from serve_app.config import Config, parse_config
 from serve_app.deployments.autoscaling import autoscaling_config
 from serve_app.deployments.ingress import Ingress
 from serve_app.deployments.replica import ModelReplica
@@ -21,26 +21,26 @@ _DRAIN_S = 600.0  # Ray's 20 s would cut long streams when a replica is replaced
 
 def build_application(args: Mapping[str, Any]) -> serve.Application:
     try:
-        return bind(describe_models(args))
+        return bind(*describe_all(args))
     except SetupError as error:
         logging.getLogger("ray.serve").error("tokenray: %s", error)
         raise
 
 
-def describe_models(args: Mapping[str, Any]) -> list[ModelSpec]:
+def describe_all(args: Mapping[str, Any]) -> tuple[Config, list[ModelSpec]]:
     config = parse_config(args)
-    return [describe(model, config.runners) for model in config.models]
+    return config, [describe(model, config.runners) for model in config.models]
 
 
-def bind(specs: list[ModelSpec]) -> serve.Application:
-    models = [_bind_model(index, spec) for index, spec in enumerate(specs)]
+def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
     tokenizer = _deployment(TokenizerReplica, "tokenizer").bind(specs)
+    models = [_bind_model(index, spec, tokenizer) for index, spec in enumerate(specs)]
     ingress = _deployment(serve.ingress()(Ingress), "ingress")
-    application: serve.Application = ingress.bind(specs, models, tokenizer)
+    application: serve.Application = ingress.bind(config, specs, models, tokenizer)
     return application
 
 
-def _bind_model(index: int, spec: ModelSpec) -> Any:
+def _bind_model(index: int, spec: ModelSpec, tokenizer: Any) -> Any:
     config = spec.config
     with naming_model(config.name):
         autoscaling = autoscaling_config(config)
@@ -50,7 +50,7 @@ def _bind_model(index: int, spec: ModelSpec) -> Any:
         ray_actor_options={"num_cpus": config.cpus or 0, "num_gpus": config.gpu_share},
         max_ongoing_requests=config.max_batch,
         autoscaling_config=autoscaling,
-    ).bind(spec)
+    ).bind(spec, tokenizer)
 
 
 def _deployment(cls: type, name: str, **options: Any) -> Any:

@@ -99,6 +99,8 @@ class ModelConfig(Section):
 class Config(Section):
     models: list[ModelConfig] = Field(min_length=1)
     runners: dict[str, str] = {}
+    allowed_origins: list[Annotated[str, AnyCase]] = []
+    echo_plain_prompts: bool = False
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

@@ -67,7 +67,7 @@ def _check(path: Path) -> Any:
     """Find what can be found before Ray starts, and download the weights with a progress bar."""
     from ray.serve.schema import ServeDeploySchema
 
-    from serve_app.app import bind, describe_models
+    from serve_app.app import bind, describe_all
 
     try:
         with path.open(encoding="utf-8") as file:
@@ -79,8 +79,8 @@ def _check(path: Path) -> Any:
     _check_port(config.http_options.host, config.http_options.port)
     for application in config.applications:
         if application.import_path.replace(":", ".") == "serve_app.build":
-            specs = describe_models(application.args)
-            bind(specs)
+            settings, specs = describe_all(application.args)
+            bind(settings, specs)
             for spec in specs:
                 with naming_model(spec.card.name):
                     spec.checkpoint.weights_folder(progress=True)

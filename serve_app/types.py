@@ -109,6 +109,7 @@ class Job:
     adapter: str | None = None
     media: Mapping[str, Any] = field(default_factory=dict)
     encoder_decoder: bool = False  # the answer does not continue the prompt
+    grammar: str | None = None  # in a form that llguidance takes
 
 
 @dataclass(frozen=True)

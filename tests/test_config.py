@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from serve_app.app import bind, describe_models
+from serve_app.app import bind, describe_all
 from serve_app.config import Config, ModelConfig, parse_config
 from serve_app.errors import SetupError
 from tests.support.models import (
@@ -46,7 +46,7 @@ def test_values_as_people_write_them():
 def test_a_mistake_is_named_in_one_line(settings, message, tmp_path):
     tiny_model(tmp_path)
     with pytest.raises(SetupError, match=re.escape(message)) as caught:
-        bind(describe_models({"models": [{"source": str(tmp_path)} | settings]}))
+        bind(*describe_all({"models": [{"source": str(tmp_path)} | settings]}))
     assert "\n" not in str(caught.value)
 
 
@@ -59,7 +59,7 @@ def test_generation_config_gives_end_tokens_and_defaults(tmp_path):
     tiny_model(tmp_path)
     settings = {"eos_token_id": [7, 9], "temperature": 0.6, "top_k": None}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    [spec] = describe_models({"models": [{"source": str(tmp_path)}]})
+    _, [spec] = describe_all({"models": [{"source": str(tmp_path)}]})
     assert (spec.card.end_tokens, spec.card.sampling_defaults) == ({2, 7, 9}, {"temperature": 0.6})
 
 

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
+from serve_app.config import Config
 from serve_app.deployments.pool import ReplicaPool
 from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.protocols.api import create_api
@@ -16,11 +17,13 @@ from serve_app.service import Service
 class Ingress:
     def __init__(
         self,
+        config: Config,
         specs: Sequence[ModelSpec],
         models: Sequence[DeploymentHandle[Any]],
         tokenizer: DeploymentHandle[Any],
     ) -> None:
         pools = [ReplicaPool(spec, handle) for spec, handle in zip(specs, models, strict=True)]
+        self._config = config
         self._service = Service(pools, RemoteTokenizers(tokenizer))
 
     def __serve_build_asgi_app__(self) -> FastAPI:

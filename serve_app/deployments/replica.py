@@ -8,14 +8,16 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
+from serve_app.deployments.grammars import GrammarCompiler
 from serve_app.errors import naming_model
 from serve_app.types import Job, Progress
 
 
 class ModelReplica:
-    async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ModelSpec, tokenizer: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         # Imported here, so that only model replicas load the kernels.
         from serve_app.engine.loop import EngineLoop
         from serve_app.runners.loading import load_engine
@@ -23,6 +25,7 @@ class ModelReplica:
         with naming_model(spec.card.name):
             engine = await asyncio.to_thread(load_engine, spec)
         self._loop = EngineLoop(engine)
+        self._grammars = GrammarCompiler(spec.card, tokenizer)
         context = ray.get_runtime_context()
         self._identity = {
             "id": serve.get_replica_context().replica_id.unique_id,
@@ -35,7 +38,8 @@ class ModelReplica:
 
     async def generate(self, job: Job) -> AsyncGenerator[Progress]:
         yield Progress()  # tells the ingress that the job has left its queue
-        async with aclosing(self._loop.stream(job)) as reports:
+        grammar = await self._grammars.compile(job) if job.grammar else None
+        async with aclosing(self._loop.stream(job, grammar)) as reports:
             async for progress in reports:
                 yield progress
 

@@ -74,9 +74,12 @@ class RemoteTokenizers:
         if model not in self._vocabularies:
             async with self._fetching:
                 if model not in self._vocabularies:
-                    data = await self._call("vocabulary_data", model)
+                    data = await self.vocabulary_data(model)
                     self._vocabularies[model] = await asyncio.to_thread(Vocabulary, data)
         return self._vocabularies[model]
+
+    async def vocabulary_data(self, model: str) -> VocabularyData:
+        return cast(VocabularyData, await self._call("vocabulary_data", model))
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:

@@ -1,6 +1,7 @@
 """The engine: each step schedules a batch, runs the model on it and samples."""
 
 from serve_app.engine.blocks import BlockPool
+from serve_app.engine.grammar import Grammar
 from serve_app.engine.runner import Runner
 from serve_app.engine.sampler import Logits, Sampler, score
 from serve_app.engine.scheduler import Scheduler
@@ -22,11 +23,13 @@ class Engine:
     def idle(self) -> bool:
         return not self.scheduler.running and not self.scheduler.waiting
 
-    def add(self, job: Job) -> Sequence:
-        sequence = Sequence(job, self.max_context)
+    def add(self, job: Job, grammar: Grammar | None = None) -> Sequence:
+        sequence = Sequence(job, self.max_context, grammar)
         length = sequence.prompt_length
         if length + (job.sampling.max_tokens != 0) > self.max_context:
             sequence.progress.error = context_overflow(self.max_context, length, "prompt")
+        elif grammar and grammar.error:
+            sequence.progress.error = grammar.error
         elif sequence.unread >= len(sequence.tokens) - 1 >= sequence.max_length - 1:
             sequence.progress.finish_reason = "length"  # nothing to score, nothing to generate
         else:
@@ -62,7 +65,8 @@ class Engine:
         tokens = self.sampler.choose(logits, sequences)
         for sequence, token, row in zip(sequences, tokens, raw, strict=True):
             if token is None:
-                sequence.progress.error = GenerationError("The model's logits allow no token.")
+                failure = GenerationError("The model's logits allow no token.")
+                sequence.progress.error = (sequence.grammar and sequence.grammar.error) or failure
                 continue
             if row is not None:
                 sequence.progress.scores.append(score(row, token, sequence.sampling.logprobs or 0))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from serve_app.engine.core import Engine
+from serve_app.engine.grammar import Grammar
 from serve_app.engine.sequence import Sequence
 from serve_app.errors import GenerationError
 from serve_app.types import Job, Progress
@@ -50,10 +51,10 @@ class EngineLoop:
         self._commands.put(None)
         self._thread.join()
 
-    async def stream(self, job: Job) -> AsyncGenerator[Progress]:
+    async def stream(self, job: Job, grammar: Grammar | None = None) -> AsyncGenerator[Progress]:
         """Run a job. Closing the generator cancels it."""
         stream = _Stream()
-        self._commands.put(partial(self._add, stream, job))
+        self._commands.put(partial(self._add, stream, job, grammar))
         try:
             while True:
                 progress = await stream.reports.get()
@@ -63,9 +64,9 @@ class EngineLoop:
         finally:
             self._commands.put(partial(self._cancel, stream))
 
-    def _add(self, stream: _Stream, job: Job) -> None:
+    def _add(self, stream: _Stream, job: Job, grammar: Grammar | None) -> None:
         stream.reported_at = time.monotonic()
-        self._sequences[stream] = self.engine.add(job)
+        self._sequences[stream] = self.engine.add(job, grammar)
 
     def _cancel(self, stream: _Stream) -> None:
         if sequence := self._sequences.pop(stream, None):

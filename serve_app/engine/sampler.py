@@ -57,7 +57,10 @@ def _mix(state: int) -> int:
 
 
 def penalize(row: Logits, sequence: Sequence) -> None:
-    """Apply bias, penalties and `min_tokens`. Only the repetition penalty counts the prompt."""
+    """Apply bias, penalties, `min_tokens` and any grammar.
+
+    Only the repetition penalty counts the prompt.
+    """
     params = sequence.sampling
     if params.logit_bias:
         row[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
@@ -69,6 +72,8 @@ def penalize(row: Logits, sequence: Sequence) -> None:
         row[tokens] -= params.frequency_penalty * counts + params.presence_penalty
     if sequence.generated < params.min_tokens:
         row[list(sequence.stop_tokens)] = -np.inf
+    if sequence.grammar:
+        np.putmask(row, ~sequence.grammar.allowed(len(row)), -np.inf)
 
 
 def score(row: Logits, token: int, alternatives: int) -> Score:

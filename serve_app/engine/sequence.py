@@ -4,12 +4,13 @@ import hashlib
 from array import array
 from typing import Any
 
+from serve_app.engine.grammar import Grammar
 from serve_app.types import Job, Progress
 
 
 class Sequence:
-    def __init__(self, job: Job, max_context: int) -> None:
-        self.job, self.sampling = job, job.sampling
+    def __init__(self, job: Job, max_context: int, grammar: Grammar | None = None) -> None:
+        self.job, self.sampling, self.grammar = job, job.sampling, grammar
         self.runner_state: dict[str, Any] = {}
         self.tokens = array("i", [*job.prompt, *job.generated])
         self.prompt_length = len(job.prompt)
@@ -41,7 +42,10 @@ class Sequence:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.progress.tokens.append(token)
-        if token in self.stop_tokens:
+        if self.grammar and token not in self.stop_tokens:
+            self.grammar.advance(token)
+            self.progress.error = self.grammar.error
+        if token in self.stop_tokens or (self.grammar and self.grammar.complete):
             self.progress.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.progress.finish_reason = "length"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -29,6 +30,7 @@ _ALPHABET = _byte_level_alphabet()
 
 class Vocabulary:
     def __init__(self, data: VocabularyData) -> None:
+        self.data = data
         self.special, self.end_token = data.special, data.end_token
         self._pieces = data.tokens if isinstance(data.tokens, list) else None
         if isinstance(data.tokens, str):
@@ -58,3 +60,10 @@ def sentencepiece_bytes(spelling: str) -> bytes:
     if byte := _BYTE_TOKEN.fullmatch(spelling):
         return bytes.fromhex(byte[1])
     return spelling.replace("\u2581", " ").encode()
+
+
+def grammar_tokenizer(data: VocabularyData, size: int) -> LLTokenizer:
+    """The vocabulary as llguidance wants it, for a model of `size` logits."""
+    assert isinstance(data.tokens, str), "the encoder refuses grammars for other tokenizers"
+    known = Tokenizer.from_str(data.tokens).get_vocab_size()
+    return LLTokenizer(data.tokens, max(size, known), data.end_token)

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from serve_app.app import describe_models
+from serve_app.app import describe_all
 from serve_app.config import ModelConfig
 from serve_app.errors import SetupError
 from serve_app.runners import loading
@@ -88,7 +88,7 @@ def test_the_hubs_refusals(error, message, monkeypatch):
 
     monkeypatch.setattr(checkpoint, "snapshot_download", refuse)
     with pytest.raises(SetupError, match=message):
-        describe_models({"models": [{"source": "a/b", "revision": "v9"}]})
+        describe_all({"models": [{"source": "a/b", "revision": "v9"}]})
 
 
 REMOTE_CODE = """

@@ -1,0 +1,28 @@
+"""Compiles a replica's grammars, off the engine's thread."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from llguidance import LLTokenizer
+from ray.serve.handle import DeploymentHandle
+
+from serve_app.deployments.tokenizer import RemoteTokenizers
+from serve_app.engine.grammar import Grammar
+from serve_app.text.vocabulary import grammar_tokenizer
+from serve_app.types import Job, ModelCard
+
+
+class GrammarCompiler:
+    def __init__(self, card: ModelCard, tokenizer: DeploymentHandle[Any]) -> None:
+        self._card, self._tokenizers = card, RemoteTokenizers(tokenizer)
+        self._tokenizer: LLTokenizer | None = None  # made when the first grammar comes
+        self._making = asyncio.Lock()
+        self._lane = ThreadPoolExecutor(2)
+
+    async def compile(self, job: Job) -> Grammar:
+        async with self._making:
+            if self._tokenizer is None:
+                data = await self._tokenizers.vocabulary_data(self._card.name)
+                self._tokenizer = await asyncio.to_thread(grammar_tokenizer, data, self._card.vocabulary)
+        return await asyncio.wrap_future(self._lane.submit(Grammar, self._tokenizer, job))
