@@ -10,11 +10,30 @@ from typing import Any, Protocol
 from serve_app.errors import RequestError, UnknownModelError, context_overflow
 from serve_app.text.answer import Answer
 from serve_app.text.vocabulary import Vocabulary
-from serve_app.types import Chat, Delta, Encoded, Job, ModelCard, Progress, Request, SamplingParams
+from serve_app.types import (
+    Chat,
+    Constraint,
+    Delta,
+    Encoded,
+    Job,
+    Markup,
+    ModelCard,
+    Progress,
+    Prompt,
+    Request,
+    SamplingParams,
+    Text,
+)
 
 
 class Tokenizers(Protocol):
-    async def encode(self, model: str, prompt: str | Chat) -> Encoded: ...
+    async def encode(
+        self, model: str, prompt: Prompt, constraint: Constraint | None
+    ) -> Encoded: ...
+
+    async def tokenize(self, model: str, text: Text) -> list[int]: ...
+
+    async def info(self, model: str) -> dict[str, Any]: ...
 
     async def vocabulary(self, model: str) -> Vocabulary: ...
 
@@ -36,11 +55,12 @@ class Generation:
     request: Request
     job: Job
     vocabulary: Vocabulary
+    markup: Markup
     replicas: Replicas
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Run it. Closing the generator frees the sequence in its replica."""
-        answer = Answer(self.request, self.job, self.vocabulary)
+        answer = Answer(self.request, self.job, self.vocabulary, self.markup)
         async with aclosing(self.replicas.generate(self.job)) as reports:
             async for progress in reports:
                 if progress.error:
@@ -48,15 +68,27 @@ class Generation:
                 delta = answer.advance(progress)
                 if delta.finish_reason:
                     break
-                if delta.text or delta.tokens:
+                if delta.has_content:
                     yield delta
         yield delta
+
+    def limited(self, max_tokens: int) -> "Generation":
+        """For limits that depend on the prompt's length."""
+        limit = min(max_tokens, self.job.sampling.max_tokens or max_tokens)
+        return self._with(max_tokens=limit)
+
+    def variant(self, number: int) -> "Generation":
+        """Another answer to the same request; number 0 is this one."""
+        return self._with(seed=(self.job.sampling.seed or 0) + (number << 40))
+
+    def _with(self, **sampling: Any) -> "Generation":
+        return replace(self, job=replace(self.job, sampling=replace(self.job.sampling, **sampling)))
 
 
 class Service:
     def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
         self._models: Mapping[str, Replicas] = {model.card.name: model for model in models}
-        self._tokenizers = tokenizers
+        self.tokenizers = tokenizers
         self.cards = {
             name: replace(model.card, name=name)
             for model in models
@@ -80,34 +112,35 @@ class Service:
     async def prepare(self, request: Request) -> Generation:
         """Tokenize and check a request, so that nothing is refused once a stream has begun."""
         card, sampling = self.card(request.model), request.sampling
-        _check_ids(sampling.logit_bias, card, "logit_bias")
-        _check_ids(sampling.stop_token_ids, card, "stop_token_ids")
+        check_ids(sampling.logit_bias, card, "logit_bias")
+        check_ids(sampling.stop_token_ids, card, "stop_token_ids")
         if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
             raise RequestError("'min_tokens' is greater than 'max_tokens'.", "min_tokens")
         prompt = await self._encode(request, card)
-        vocabulary = await self._tokenizers.vocabulary(card.base)
+        vocabulary = await self.tokenizers.vocabulary(card.base)
         job = Job(
             prompt.tokens,
             _settle(sampling, card, prompt, vocabulary),
             adapter=card.name if card.name != card.base else None,
             media=prompt.media,
             encoder_decoder=card.encoder_decoder,
+            grammar=prompt.grammar,
         )
-        return Generation(request, job, vocabulary, self._models[card.base])
+        return Generation(request, job, vocabulary, prompt.markup, self._models[card.base])
 
     async def _encode(self, request: Request, card: ModelCard) -> Encoded:
         prompt = request.prompt
         field = "messages" if isinstance(prompt, Chat) else "prompt"
-        if isinstance(prompt, list) or not prompt:
-            encoded = Encoded(prompt if isinstance(prompt, list) else [])
+        if isinstance(prompt, list) and not request.constraint:
+            encoded = Encoded(prompt)
         else:
-            encoded = await self._tokenizers.encode(card.base, prompt)
-        if not encoded.tokens:
+            encoded = await self.tokenizers.encode(card.base, prompt, request.constraint)
+        if not encoded.tokens or (isinstance(prompt, Text) and not prompt.text):
             raise RequestError(f"'{field}' is empty.", field)
         needs_room = request.sampling.max_tokens != 0 and not card.encoder_decoder
         if len(encoded.tokens) + needs_room > card.max_context:
             raise context_overflow(card.max_context, len(encoded.tokens), field)
-        _check_ids(encoded.tokens, card, field)
+        check_ids(encoded.tokens, card, field)
         return encoded
 
 
@@ -132,7 +165,7 @@ def _settle(
     return settled
 
 
-def _check_ids(tokens: Iterable[int], card: ModelCard, field: str) -> None:
+def check_ids(tokens: Iterable[int], card: ModelCard, field: str) -> None:
     for token in tokens:
         if not 0 <= token < card.vocabulary:
             problem = f"'{field}' has token id {token}; ids run from 0 to {card.vocabulary - 1}."

@@ -5,12 +5,12 @@ and gets `Progress`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from serve_app.errors import RequestError
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,62 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: Sequence[Tool]
+    choice: Literal["auto", "none", "required"] = "auto"
+    only: str | None = None  # with "required": the one to call
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
 class Chat:
-    """A message's content is text, or parts: {type: text, text} and {type: image, url}."""
+    """Messages as transformers' templates take them.
+
+    A content is text, or parts: {type: text, text} and {type: image, url}. An assistant's
+    `tool_calls` are {id, type, function: {name, arguments}}, with the arguments parsed.
+    """
 
     messages: Sequence[Mapping[str, Any]]
+    tools: Tools | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    continue_final: bool = False  # go on with the last message, which is the assistant's
+    add_generation_prompt: bool = True
 
 
-Prompt: TypeAlias = str | list[int] | Chat
+@dataclass(frozen=True)
+class Text:
+    text: str
+    add_special_tokens: bool = True
+    keep_last: int | None = None  # cut from the left to this many tokens, rather than refuse
+
+
+Prompt: TypeAlias = Text | list[int] | Chat
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    field: str  # what the client called it
+
+
+@dataclass(frozen=True)
+class Markup:
+    """How to read an answer that is more than text."""
+
+    tool_format: str | None = None
+    tools: Sequence[str] = ()
+    parallel: bool = True
+    reasons: bool = False  # the model may think aloud first
+    opening: str = ""  # the answer's start, which is in the prompt already
 
 
 @dataclass(frozen=True)
@@ -60,6 +109,8 @@ class Encoded:
     tokens: Sequence[int]
     media: Mapping[str, Any] = field(default_factory=dict)  # the processor's arrays for images
     stop: Sequence[str] = ()  # where a turn ends, if the model has no token for that
+    grammar: str | None = None
+    markup: Markup = field(default_factory=Markup)
 
 
 @dataclass(frozen=True)
@@ -69,13 +120,15 @@ class Request:
     sampling: SamplingParams
     echo: bool = False  # start the answer with the prompt
     skip_special_tokens: bool = True
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True)
 class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,13 +140,41 @@ class ScoredToken:
 
 
 @dataclass
+class CallDelta:
+    """More of a tool call's JSON arguments. A call's first delta has its name."""
+
+    index: int
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass
 class Delta:
-    """New text. The last delta of an answer has `finish_reason` and `usage`."""
+    """New text. The last delta of an answer has `finish_reason`."""
 
     text: str = ""
     tokens: list[ScoredToken] = field(default_factory=list)  # when `logprobs` is set
     finish_reason: FinishReason | None = None
-    usage: Usage | None = None
+    usage: Usage = field(default_factory=Usage)  # so far
+    reasoning: str = ""  # comes before `text`, and `calls` after it
+    calls: list[CallDelta] = field(default_factory=list)
+    stop_string: str | None = None  # the one that ended the answer
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.text or self.tokens or self.reasoning or self.calls)
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.tokens += later.tokens
+        for call in later.calls:
+            if self.calls and self.calls[-1].index == call.index:
+                self.calls[-1].arguments += call.arguments
+            else:
+                self.calls.append(replace(call))
+        self.finish_reason, self.usage = later.finish_reason, later.usage
+        self.stop_string = later.stop_string
 
 
 @dataclass(frozen=True)

@@ -24,5 +24,7 @@ class GrammarCompiler:
         async with self._making:
             if self._tokenizer is None:
                 data = await self._tokenizers.vocabulary_data(self._card.name)
-                self._tokenizer = await asyncio.to_thread(grammar_tokenizer, data, self._card.vocabulary)
+                self._tokenizer = await asyncio.to_thread(
+                    grammar_tokenizer, data, self._card.vocabulary
+                )
         return await asyncio.wrap_future(self._lane.submit(Grammar, self._tokenizer, job))

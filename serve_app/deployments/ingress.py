@@ -1,6 +1,7 @@
 """The ingress deployment: the protocols and the service, wired to Ray's handles."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,6 +12,8 @@ from serve_app.config import Config
 from serve_app.deployments.pool import ReplicaPool
 from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.protocols.api import create_api
+from serve_app.protocols.jina import endpoints
+from serve_app.protocols.jina.wire import Frame
 from serve_app.service import Service
 
 
@@ -27,4 +30,14 @@ class Ingress:
         self._service = Service(pools, RemoteTokenizers(tokenizer))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self._service)
+        return create_api(self._service, self._config)
+
+    # Ray's gRPC proxy calls the method that is named as the RPC.
+
+    async def stream_doc(self, request: Frame) -> AsyncGenerator[Frame]:
+        async with aclosing(endpoints.stream_doc(self._service, request)) as frames:
+            async for frame in frames:
+                yield frame
+
+    async def dry_run(self, request: Frame) -> Frame:
+        return Frame()  # an empty status is a success

@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from serve_app.catalog import ModelSpec
 from serve_app.errors import RequestError, UnavailableError, first_line, naming_model
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
-from serve_app.types import Chat, Encoded
+from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 
 _CACHE_BYTES, _ENTRY_OVERHEAD_BYTES = 32 << 20, 400
 _LONG_BYTES = 16 << 10
@@ -33,31 +33,51 @@ class TokenizerReplica:
         self._cache: LRUCache[bytes, bytes] = LRUCache(
             _CACHE_BYTES, lambda pickled: len(pickled) + _ENTRY_OVERHEAD_BYTES
         )
-        # Long texts and images have lanes of their own, so that a short text never waits for them.
+        # Long texts have a lane of their own, and so have images and grammars, whose cost is
+        # unknown. A short text never waits for them.
         self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._image_lane = ThreadPoolExecutor(2)
+        self._uncertain_lane = ThreadPoolExecutor(2)
 
-    async def encode(self, model: str, prompt: str | Chat) -> Encoded | RequestError:
+    async def encode(
+        self, model: str, prompt: Prompt, constraint: Constraint | None
+    ) -> Encoded | RequestError:
         """A refusal is returned: Ray would log a raised one as a failure, with a traceback."""
-        serialized = pickle.dumps((model, prompt))
+        serialized = pickle.dumps((model, prompt, constraint))
         key = hashlib.sha256(serialized).digest()
         if cached := self._cache.get(key):
             return cast(Encoded, pickle.loads(cached))
-        lane = self._long_lane if len(serialized) > _LONG_BYTES else self._short_lane
-        if isinstance(prompt, Chat) and any(
-            isinstance(m["content"], list) for m in prompt.messages
-        ):
-            lane = self._image_lane
+        lane = self._lane(len(serialized))
+        if constraint or (isinstance(prompt, Chat) and _has_images_or_tools(prompt)):
+            lane = self._uncertain_lane
         try:
-            encoded = await asyncio.wrap_future(lane.submit(self._encoders[model].encode, prompt))
+            encoded = await asyncio.wrap_future(
+                lane.submit(self._encoders[model].encode, prompt, constraint)
+            )
         except RequestError as error:
             return error
-        if not encoded.media:
-            self._cache[key] = pickle.dumps(encoded)
+        if not encoded.media and len(pickled := pickle.dumps(encoded)) < _CACHE_BYTES // 16:
+            self._cache[key] = pickled
         return encoded
+
+    async def tokenize(self, model: str, text: Text) -> list[int]:
+        return await asyncio.wrap_future(
+            self._lane(len(text.text)).submit(self._encoders[model].tokenize, text)
+        )
+
+    async def info(self, model: str) -> dict[str, Any]:
+        return self._encoders[model].info()
 
     async def vocabulary_data(self, model: str) -> VocabularyData:
         return await asyncio.to_thread(self._encoders[model].vocabulary_data)
+
+    def _lane(self, size: int) -> ThreadPoolExecutor:
+        return self._long_lane if size > _LONG_BYTES else self._short_lane
+
+
+def _has_images_or_tools(chat: Chat) -> bool:
+    return bool(chat.tools) or any(
+        isinstance(message["content"], list) for message in chat.messages
+    )
 
 
 class RemoteTokenizers:
@@ -67,8 +87,14 @@ class RemoteTokenizers:
         self._vocabularies: dict[str, Vocabulary] = {}
         self._fetching = asyncio.Lock()
 
-    async def encode(self, model: str, prompt: str | Chat) -> Encoded:
-        return cast(Encoded, await self._call("encode", model, prompt))
+    async def encode(self, model: str, prompt: Prompt, constraint: Constraint | None) -> Encoded:
+        return cast(Encoded, await self._call("encode", model, prompt, constraint))
+
+    async def tokenize(self, model: str, text: Text) -> list[int]:
+        return cast(list[int], await self._call("tokenize", model, text))
+
+    async def info(self, model: str) -> dict[str, Any]:
+        return cast(dict[str, Any], await self._call("info", model))
 
     async def vocabulary(self, model: str) -> Vocabulary:
         if model not in self._vocabularies:

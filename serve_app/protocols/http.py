@@ -8,22 +8,21 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serve_app.errors import RequestError, TooLargeError, describe_invalid
+from serve_app.errors import RequestError, TooLargeError
+from serve_app.protocols.wire import Schema, validate
 
-Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
 
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_S = 10.0
 
 
-async def read_body(request: Request, schema: type[Body]) -> Body:
+async def read_body(request: Request, schema: type[Schema]) -> Schema:
     """Parse a JSON body whatever its Content-Type says: `curl -d` calls it a form."""
     raw = bytearray()
     async for part in request.stream():
@@ -36,11 +35,7 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
         raise RequestError(f"The request body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise RequestError("The request body must be a JSON object.")
-    try:
-        return schema.model_validate(data)
-    except ValidationError as error:
-        field, problem = describe_invalid(error)
-        raise RequestError(f"Invalid '{field}': {problem}.", field) from None
+    return validate(schema, data)
 
 
 def event(data: Any, name: str | None = None) -> str:
@@ -51,7 +46,7 @@ def event(data: Any, name: str | None = None) -> str:
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
     """Await `work`, but cancel it if the client leaves. The body must have been read."""
-    async with _running(work) as task, _running(_disconnect(request.receive)) as left:
+    async with running(work) as task, running(_disconnect(request.receive)) as left:
         await asyncio.wait([task, left], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
             raise ClientDisconnect
@@ -64,7 +59,7 @@ async def _disconnect(receive: Receive) -> None:
 
 
 @asynccontextmanager
-async def _running(work: Coroutine[Any, Any, Result]) -> AsyncIterator[asyncio.Task[Result]]:
+async def running(work: Coroutine[Any, Any, Result]) -> AsyncIterator[asyncio.Task[Result]]:
     task = asyncio.create_task(work)
     try:
         yield task
@@ -87,7 +82,7 @@ class EventStream(Response):
         self._written_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with _running(self._keep_alive(send)):
+        async with running(self._keep_alive(send)):
             await while_connected(Request(scope, receive), self._pump(send))
         await send({"type": "http.response.body"})
 

@@ -1,21 +1,37 @@
 """One answer as it grows: a replica's token ids in, deltas of text out."""
 
 from serve_app.text.decoder import IncrementalDecoder
+from serve_app.text.reader import Reader
 from serve_app.text.stops import StopFilter
 from serve_app.text.vocabulary import Vocabulary
-from serve_app.types import Chat, Delta, Job, Progress, Request, Score, ScoredToken, Usage
+from serve_app.types import (
+    Chat,
+    Delta,
+    Job,
+    Markup,
+    Progress,
+    Request,
+    Score,
+    ScoredToken,
+    Text,
+    Usage,
+)
 
 
 class Answer:
-    def __init__(self, request: Request, job: Job, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: Request, job: Job, vocabulary: Vocabulary, markup: Markup) -> None:
         self._request, self._job, self._vocabulary = request, job, vocabulary
         # A completion continues its prompt, first space included. A chat answer is a new text.
-        before = [] if isinstance(request.prompt, Chat) or job.encoder_decoder else job.prompt
-        self._decoder = IncrementalDecoder(vocabulary, before, request.skip_special_tokens)
+        prompt = request.prompt
+        is_new = job.encoder_decoder or (isinstance(prompt, Chat) and not prompt.continue_final)
+        self._reader = Reader(markup)
+        before, skip = [] if is_new else job.prompt, request.skip_special_tokens
+        self._decoder = IncrementalDecoder(vocabulary, before, skip, self._reader.markers)
         self._stops = StopFilter(job.sampling.stop)
         self._prompt_scores: list[Score] = []
         self._echo_due = request.echo
         self._length = 0  # characters decoded
+        self._reasoning_tokens = 0
         self.tokens: list[int] = []
 
     def advance(self, progress: Progress) -> Delta:
@@ -29,14 +45,19 @@ class Answer:
                 delta.tokens.append(self._scored(token, self._length, progress.scores[index]))
             text = "" if token in sampling.stop_token_ids else self._decoder.push(token)
             self._length += len(text)
-            delta.text += self._stops.push(text, may_stop=len(self.tokens) > sampling.min_tokens)
-            if self._stops.matched:
+            self._reasoning_tokens += self._reader.thinking
+            self._reader.push(self._stops.push(text, len(self.tokens) > sampling.min_tokens), delta)
+            if self._stops.matched or self._reader.done:
                 delta.finish_reason = "stop"  # later tokens of this report are dropped, uncounted
                 break
         if delta.finish_reason:
             if not self._stops.matched:
-                delta.text += self._stops.flush() + self._decoder.flush()
-            delta.usage = Usage(len(self._job.prompt), len(self.tokens), progress.cached_tokens)
+                self._reader.push(self._stops.flush() + self._decoder.flush(), delta)
+            self._reader.finish(delta)
+            if self._stops.matched in self._request.sampling.stop:
+                delta.stop_string = self._stops.matched
+        counts = len(self._job.prompt), len(self.tokens), progress.cached_tokens
+        delta.usage = Usage(*counts, self._reasoning_tokens)
         return delta
 
     def _echo(self, delta: Delta) -> None:
@@ -46,8 +67,8 @@ class Answer:
             if self._job.sampling.logprobs is not None:
                 delta.tokens.append(self._scored(token, len(delta.text), scores.get(index)))
             delta.text += decoder.push(token)
-        if isinstance(self._request.prompt, str):
-            delta.text = self._request.prompt
+        if isinstance(prompt := self._request.prompt, Text) and prompt.keep_last is None:
+            delta.text = prompt.text
         self._echo_due, self._length = False, len(delta.text)
 
     def _scored(self, token: int, offset: int, score: Score | None) -> ScoredToken:

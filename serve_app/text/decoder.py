@@ -4,7 +4,7 @@ tokenizers' DecodeStream is not enough: it cannot flush, and repeats a prompt's 
 ends inside a character.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 from serve_app.text.vocabulary import Vocabulary
@@ -17,9 +17,16 @@ _MAX_WINDOW = 64
 class IncrementalDecoder:
     """Decodes each token together with a few before it, which decide spaces and characters."""
 
-    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], skip_special: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        before: Sequence[int],
+        skip_special: bool,
+        kept: Iterable[str] = (),
+    ) -> None:
         self._vocabulary = vocabulary
-        self._skipped = vocabulary.special if skip_special else frozenset()
+        markers = {vocabulary.added.get(text) for text in kept}
+        self._skipped = vocabulary.special - markers if skip_special else frozenset()
         self._restart([token for token in before if token not in self._skipped])
         self._sent = vocabulary.decode(self._window)  # a broken end too: it is not ours to flush
 

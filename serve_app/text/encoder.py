@@ -1,21 +1,18 @@
 """From text or chat messages to token ids, with the model's own tokenizer and template."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from jinja2 import TemplateError
 from transformers import AutoProcessor, AutoTokenizer
 
 from serve_app.catalog import ModelSpec
 from serve_app.errors import RequestError, SetupError, context_overflow, first_line
-from serve_app.text.images import load_image
+from serve_app.text.chat import ChatEncoder, parts
+from serve_app.text.grammars import constraint_grammar
 from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
-from serve_app.types import Chat, Encoded
+from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 from serve_app.weights.checkpoint import read_json
-
-MAX_IMAGES = 16
 
 
 class Encoder:
@@ -36,10 +33,7 @@ class Encoder:
             raise SetupError(f"{folder} has no tokenizer; name one with 'tokenizer'")
         self._spec = spec
         self._pieces = None if self._tokenizer.is_fast else _pieces(self._tokenizer)
-        self._template = (
-            spec.chat_template or self._processor.chat_template or self._tokenizer.chat_template
-        )
-        self._processor.chat_template = self._template
+        self._chat = ChatEncoder(spec, self._processor, self._tokenizer)
         self._longest_token = max(map(len, spellings))
         self._tokenizer.model_max_length = 2**62  # we check lengths; spare the log
 
@@ -50,66 +44,50 @@ class Encoder:
         tokens = self._pieces or tokenizer.backend_tokenizer.to_str()
         return VocabularyData(tokens, special, tokenizer.eos_token_id)
 
-    def encode(self, prompt: str | Chat) -> Encoded:
-        field, limit = (
-            "prompt" if isinstance(prompt, str) else "messages",
-            self._spec.card.max_context,
-        )
-        fewest = _text_length(prompt) // self._longest_token
-        if fewest > limit:
-            raise context_overflow(limit, f"at least {fewest}", field)
-        encoded = (
-            Encoded(self._tokenizer.encode(prompt))
-            if isinstance(prompt, str)
-            else self._chat(prompt)
-        )
-        if len(encoded.tokens) > limit:
-            raise context_overflow(limit, len(encoded.tokens), field)
+    def encode(self, prompt: Prompt, constraint: Constraint | None = None) -> Encoded:
+        """Whether the result fits the context is the caller's to check."""
+        if isinstance(prompt, Chat):
+            self._check_length(_text_length(prompt), "messages")
+            encoded = self._chat.encode(prompt, constraint)
+        else:
+            tokens = prompt if isinstance(prompt, list) else self._encode_text(prompt)
+            encoded = Encoded(
+                tokens, grammar=constraint_grammar(constraint) if constraint else None
+            )
+        if encoded.grammar and self._pieces:
+            raise RequestError("This model's tokenizer cannot follow a schema or grammar.")
         return encoded
 
-    def _chat(self, chat: Chat) -> Encoded:
-        images = sum(part["type"] == "image" for m in chat.messages for part in _parts(m))
-        sees = self._template and self._processor is not self._tokenizer
-        if images > (MAX_IMAGES if sees else 0):
-            allowed = f"at most {MAX_IMAGES}" if sees else "no"
-            raise RequestError(f"This model takes {allowed} images in 'messages'.", "messages")
-        if not self._template:
-            return self._plain_chat(chat)
-        messages = [self._with_images(m) if sees else dict(m) for m in chat.messages]
-        try:
-            inputs = self._processor.apply_chat_template(
-                messages,
-                add_generation_prompt=True,
-                sanitize_control_tokens=True,
-                tokenize=True,
-                return_dict=True,
-                return_tensors="np",
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            problem = f"The model's chat template refused 'messages': {first_line(error)}"
-            raise RequestError(problem, "messages") from None
-        tokens = inputs.pop("input_ids")[0].tolist()
-        inputs.pop("attention_mask", None)
-        return Encoded(tokens, {k: np.asarray(v) for k, v in inputs.items()} if images else {})
+    def tokenize(self, text: Text) -> list[int]:
+        """As `encode`, for text of any length."""
+        return list(self._tokenizer.encode(text.text, add_special_tokens=text.add_special_tokens))
 
-    def _with_images(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        hosts = self._spec.config.image_hosts
-        # Decoded here: given a URL, transformers would fetch it, or open it as a path.
-        parts = [
-            {"type": "image", "image": load_image(part["url"], hosts)} if "url" in part else part
-            for part in _parts(message)
-        ]
-        return {**message, "content": parts}
+    def info(self) -> dict[str, Any]:
+        names = ("bos_token", "eos_token", "pad_token", "unk_token")
+        tokens = {name: getattr(self._tokenizer, name) for name in names}
+        return {
+            **tokens,
+            "tokenizer_class": type(self._tokenizer).__name__,
+            "chat_template": self._chat.template,
+        }
 
-    def _plain_chat(self, chat: Chat) -> Encoded:
-        """For models with no template. docs/models.md shows it."""
-        if self._spec.card.encoder_decoder and len(chat.messages) == 1:
-            text = chat.messages[0]["content"]
-        else:
-            turns = (f"{m['role'].capitalize()}: {m['content']}\n\n" for m in chat.messages)
-            text = f"{''.join(turns)}Assistant:"
-        tokens = self._tokenizer.encode(text, split_special_tokens=True)
-        return Encoded(tokens, stop=["\n\nUser:", "\nUser:"])
+    def _encode_text(self, prompt: Text) -> list[int]:
+        if prompt.keep_last is None:
+            self._check_length(len(prompt.text), "prompt")
+            return self.tokenize(prompt)
+        tail = prompt.text[-(prompt.keep_last + 2) * self._longest_token :]
+        tokens = self.tokenize(replace(prompt, text=tail))
+        if len(tokens) <= prompt.keep_last:
+            return tokens
+        bos = (
+            tokens[:1] if tokens[0] == self._tokenizer.bos_token_id and prompt.keep_last > 1 else []
+        )
+        return bos + tokens[len(tokens) - prompt.keep_last + len(bos) :]
+
+    def _check_length(self, characters: int, field: str) -> None:
+        fewest, limit = characters // self._longest_token, self._spec.card.max_context
+        if fewest > limit:
+            raise context_overflow(limit, f"at least {fewest}", field)
 
 
 def _unstated_bos(folder: Path) -> dict[str, bool]:
@@ -121,15 +99,8 @@ def _unstated_bos(folder: Path) -> dict[str, bool]:
     return {"add_bos_token": True}
 
 
-def _parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:
-    content = message.get("content") or ""
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _text_length(prompt: str | Chat) -> int:
-    if isinstance(prompt, str):
-        return len(prompt)
-    return sum(1 + len(part.get("text", "")) for m in prompt.messages for part in _parts(m))
+def _text_length(chat: Chat) -> int:
+    return sum(1 + len(part.get("text", "")) for m in chat.messages for part in parts(m))
 
 
 def _pieces(tokenizer: Any) -> list[bytes]:

@@ -8,6 +8,7 @@ class StopFilter:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.matched: str | None = None
+        self.rest = ""  # what came after the match
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Return the text that is now safe to show. With `may_stop` off, a match is just text."""
@@ -16,7 +17,7 @@ class StopFilter:
             found = [(text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops]
             if hits := [hit for hit in found if hit[0] >= 0]:
                 start, self.matched = min(hits)
-                self._held = ""
+                self._held, self.rest = "", text[start + len(self.matched) :]
                 return text[:start]
         safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]

@@ -30,12 +30,13 @@ _ALPHABET = _byte_level_alphabet()
 
 class Vocabulary:
     def __init__(self, data: VocabularyData) -> None:
-        self.data = data
+        self.added: dict[str, int] = {}  # tokens that were added whole, by their text
         self.special, self.end_token = data.special, data.end_token
         self._pieces = data.tokens if isinstance(data.tokens, list) else None
         if isinstance(data.tokens, str):
             self._tokenizer = Tokenizer.from_str(data.tokens)
-            self._added = self._tokenizer.get_added_tokens_decoder()
+            added = self._tokenizer.get_added_tokens_decoder()
+            self.added = {token.content: number for number, token in added.items()}
             self._byte_level = "ByteLevel" in json.dumps(json.loads(data.tokens)["decoder"])
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -49,7 +50,7 @@ class Vocabulary:
         if self._pieces is not None:
             return self._pieces[token] if token < len(self._pieces) else b""
         spelling: str = self._tokenizer.id_to_token(token) or ""
-        if token in self._added:
+        if spelling in self.added:
             return spelling.encode()
         if self._byte_level:
             return bytes(_ALPHABET[letter] for letter in spelling if letter in _ALPHABET)

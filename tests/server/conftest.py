@@ -24,6 +24,6 @@ def server(smollm, tiny, tmp_path_factory):
         {"source": str(tiny), "name": "narrow", "max_batch": 1, "max_queue": 1, "threads": 1},
         {"source": str(tiny), "name": "sleepy", "autoscaling": {"min_replicas": 0}},
     ]
-    with running(write_config(tmp_path_factory.mktemp("server"), models)) as server:
+    with running(write_config(tmp_path_factory.mktemp("server"), models, grpc=True)) as server:
         server.wait_until_ready()
         yield server

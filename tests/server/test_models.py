@@ -1,5 +1,6 @@
 """Other kinds of model, through the real server."""
 
+import re
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -212,3 +213,26 @@ def test_the_example_runner(zoo):
     got = np.array(reply.choices[0].logprobs.token_logprobs[1:])
     assert relative_error(got, want[[0, 1], [3575, 282]]) < 1e-4
     assert zoo.status("smollm2-shallow")["replicas"][0]["runner"] == "shallow"
+
+
+@pytest.mark.parametrize("model", [GPT2, FLAN, "llava"])
+def test_constraints_on_the_paged_and_generic_runners(zoo, model):
+    body = {"model": model, "prompt": "Is it?", "guided_regex": "(yes|no)[0-9]", "n": 3}
+    for choice in zoo.post("/v1/completions", body).json()["choices"]:
+        assert re.fullmatch("(yes|no)[0-9]", choice["text"])
+
+
+def test_images_on_the_other_apis(zoo):
+    url = data_url(encoded(picture(0)))
+    want, options = ask_about(zoo, url), {"model": "llava", "extra_body": {"temperature": 0}}
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "is"}]
+    response = zoo.client.responses.create(
+        input=[{"role": "user", "content": parts}], max_output_tokens=12, **options
+    )
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    parts = [{"type": "image", "source": source}, {"type": "text", "text": "is"}]
+    message = zoo.anthropic.messages.create(
+        messages=[{"role": "user", "content": parts}], max_tokens=12, **options
+    )
+    assert response.output_text == message.content[0].text == want.choices[0].message.content
+    assert response.usage.input_tokens == want.usage.prompt_tokens

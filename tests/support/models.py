@@ -72,7 +72,7 @@ def llama_style_tokenizer():
         eos_token="</s>",
         unk_token="<unk>",
         chat_template="{{ bos_token }}{% for m in messages %}"
-        "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+        "{% if m.role == 'system' %}{{ raise_exception('no system here') }}{% endif %}"
         "{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}",
     )
 

@@ -11,11 +11,13 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 import requests
 import yaml
 from huggingface_hub.constants import HF_HOME
+from websockets.sync.client import connect
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -29,33 +31,52 @@ def wait_for(condition, seconds=30):
     return result
 
 
-def write_config(folder, models, **args):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def write_config(folder, models, grpc=False, **args):
     """The project's own serve_config.yaml, with other models and a free port."""
     config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        config["http_options"]["port"] = probe.getsockname()[1]
+    config["http_options"]["port"] = free_port()
+    if grpc:
+        config["grpc_options"] = yaml.safe_load((ROOT / "examples/jina.yaml").read_text())[
+            "grpc_options"
+        ]
+        config["grpc_options"]["port"] = free_port()
     config["applications"][0]["args"] = {"models": models, **args}
     path = Path(folder, "config.yaml")
     path.write_text(yaml.safe_dump(config))
     return path
 
 
-class Server:
-    def __init__(self, process, config, log):
-        self.process, self._log = process, log
-        self.port = yaml.safe_load(config.read_text())["http_options"]["port"]
-        self.url = f"http://127.0.0.1:{self.port}"
+class Clients:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
-    @property
-    def log(self):
-        return self._log.read_text()
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
     def get(self, path):
         return requests.get(self.url + path, timeout=60)
 
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, timeout=120, **options)
+
+    def socket(self, path, **options):
+        return connect(f"ws://127.0.0.1:{self.port}{path}", proxy=None, **options)
+
+
+class Server(Clients):
+    def __init__(self, process, config, log):
+        self.process, self._log = process, log
+        settings = yaml.safe_load(config.read_text())
+        super().__init__(settings["http_options"]["port"])
+        self.grpc_port = settings.get("grpc_options", {}).get("port")
+
+    @property
+    def log(self):
+        return self._log.read_text()
 
     def status(self, model):
         return self.get("/status").json()["models"][model]

@@ -9,7 +9,7 @@ from serve_app.text.decoder import IncrementalDecoder
 from serve_app.text.encoder import Encoder
 from serve_app.text.stops import StopFilter
 from serve_app.text.vocabulary import Vocabulary
-from serve_app.types import Chat, Progress, Request
+from serve_app.types import Chat, Markup, Progress, Request, Text
 from tests.support.models import job, llama_style_tokenizer, spec_for
 
 
@@ -98,7 +98,7 @@ def test_stop_filter_shows_exactly_the_text_before_the_first_match(pieces, stops
 def test_usage_ends_at_the_stop_however_reports_fall(size, tokenizer, vocabulary):
     tokens = tokenizer.encode("a b c d e f", add_special_tokens=False)
     work = job([5], stop=["c d"])
-    answer, text = Answer(Request("m", Chat([]), work.sampling), work, vocabulary), ""
+    answer, text = Answer(Request("m", Chat([]), work.sampling), work, vocabulary, Markup()), ""
     for start in range(0, len(tokens), size):
         delta = answer.advance(Progress(tokens[start : start + size]))
         text += delta.text
@@ -127,14 +127,14 @@ def test_control_tokens_in_a_message_stay_text(tokenizer, encoder):
 
 def test_text_that_cannot_fit_is_refused_untokenized(encoder):
     with pytest.raises(ContextOverflowError, match="at least"):
-        encoder.encode("a" * 10**7)
+        encoder.encode(Text("a" * 10**7))
 
 
 def test_a_templates_refusal_is_the_requests_error(smollm, tmp_path):
     llama_style_tokenizer().save_pretrained(tmp_path)
-    with pytest.raises(RequestError, match="no tools here"):
+    with pytest.raises(RequestError, match="no system here"):
         Encoder(spec_for(smollm, tokenizer=str(tmp_path))).encode(
-            Chat([{"role": "tool", "content": "a"}])
+            Chat([{"role": "system", "content": "a"}])
         )
 
 
@@ -151,4 +151,4 @@ def test_a_tokenizer_written_in_python(smollm, tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
     encoder = Encoder(spec_for(smollm, tokenizer=str(tmp_path)))
     decoder = IncrementalDecoder(Vocabulary(encoder.vocabulary_data()), [], skip_special=True)
-    assert "".join(map(decoder.push, encoder.encode("é 你").tokens)) == "é 你"
+    assert "".join(map(decoder.push, encoder.encode(Text("é 你")).tokens)) == "é 你"

@@ -1,44 +1,90 @@
 """POST /v1/chat/completions"""
 
+import uuid
+
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from serve_app.errors import RequestError
 from serve_app.protocols.http import read_body
-from serve_app.protocols.openai.replies import Json, reply, token_text
-from serve_app.protocols.openai.schema import ChatBody
+from serve_app.protocols.openai.conversation import Conversation
+from serve_app.protocols.openai.replies import Reply, token_text
+from serve_app.protocols.openai.schema import GenerationBody, TopLogprobs
+from serve_app.protocols.wire import Count, Json
 from serve_app.service import Service
-from serve_app.types import Chat, Delta, Request
+from serve_app.types import CallDelta, Delta, Request
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
 
 
 async def create_chat_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, ChatBody)
-    card = service.card(body.model)
+    reply, card = Reply(body, _ChatShape(body.uses_functions)), service.card(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     request = Request(
         card.name,
-        Chat([message.for_template() for message in body.messages]),
+        body.chat(),
         body.sampling(
             card, max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None
         ),
         skip_special_tokens=body.skip_special_tokens,
+        constraint=body.constraint(),
     )
-    return await reply(http, body, await service.prepare(request), _ChatShape())
+    return await reply.send(http, [await service.prepare(request)])
 
 
 class _ChatShape:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, uses_functions: bool) -> None:
+        self._uses_functions = uses_functions
+
     def whole(self, answer: Delta) -> Json:
-        message = {"role": "assistant", "content": answer.text, "refusal": None}
-        return {"message": message, "logprobs": _logprobs(answer)}
+        content = answer.text or (None if answer.calls else "")
+        message = {"role": "assistant", "content": content, "refusal": None}
+        return {"message": message | self._extras(answer), **self._ending(answer)}
 
     def chunk(self, delta: Delta, first: bool) -> Json:
         # The role rides with the first text, since benchmarks time the first chunk.
         role = {"role": "assistant"} if first else {}
-        return {"delta": {**role, "content": delta.text}, "logprobs": _logprobs(delta)}
+        extras = self._extras(delta)
+        content = {"content": delta.text} if delta.text or (first and not extras) else {}
+        return {"delta": role | content | extras, **self._ending(delta)}
+
+    def _extras(self, delta: Delta) -> Json:
+        merged = Delta()
+        merged.extend(delta)  # the SDK wants each call once in a chunk
+        extras: Json = {}
+        if delta.reasoning:  # clients know it by either name
+            extras = {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
+        if merged.calls and self._uses_functions:
+            extras["function_call"] = _tool_call(merged.calls[0])["function"]
+        elif merged.calls:
+            extras["tool_calls"] = [_tool_call(call) for call in merged.calls]
+        return extras
+
+    def _ending(self, delta: Delta) -> Json:
+        old = self._uses_functions and delta.finish_reason == "tool_calls"
+        reason = "function_call" if old else delta.finish_reason
+        return {"logprobs": _logprobs(delta), "finish_reason": reason}
+
+
+def _tool_call(call: CallDelta) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {
+        "index": call.index,
+        "id": f"call_{uuid.uuid4().hex[:24]}",
+        "type": "function",
+        "function": function,
+    }
 
 
 def _logprobs(delta: Delta) -> Json | None:

@@ -1,33 +1,74 @@
 """POST /v1/completions"""
 
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from serve_app.errors import RequestError
 from serve_app.protocols.http import read_body
-from serve_app.protocols.openai.replies import Json, reply, token_bytes, token_text
-from serve_app.protocols.openai.schema import CompletionBody
+from serve_app.protocols.openai.replies import Reply, token_bytes, token_text
+from serve_app.protocols.openai.schema import GenerationBody, TopLogprobs
+from serve_app.protocols.wire import Items, Json, Wire
 from serve_app.service import Service
-from serve_app.types import Delta, Request, ScoredToken
+from serve_app.text.tools.react import OBSERVATION
+from serve_app.types import Delta, Request, ScoredToken, Text
 
-_DEFAULT_MAX_TOKENS = 256
+_DEFAULT_MAX_TOKENS, _MAX_CHOICES = 256, 2048
+
+
+def _as_prompts(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        raise ValueError("it must be a text, a list of token ids, or a list of those")
+    is_list = isinstance(value, list) and value and isinstance(value[0], str | list)
+    return {"<many>": value} if is_list else {"<one>": value}
+
+
+OnePrompt = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[Items[int], Tag("<tokens>")],
+    Discriminator(lambda value: "<text>" if isinstance(value, str) else "<tokens>"),
+]
+
+
+class _Prompts(Wire):
+    one: OnePrompt = Field("", alias="<one>")
+    many: Items[OnePrompt] = Field([], alias="<many>")
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[_Prompts, BeforeValidator(_as_prompts)]
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    add_special_tokens: bool = True
+    functions: Items[Json] = Field([])  # for a ReAct prompt that the client wrote itself
 
 
 async def create_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, CompletionBody)
-    card = service.card(body.model)
+    reply, card = Reply(body, _CompletionShape(bool(body.functions))), service.card(body.model)
+    prompts = body.prompt.many or [body.prompt.one]
+    if len(prompts) * body.n > _MAX_CHOICES:
+        raise RequestError(f"'prompt' and 'n' ask for more than {_MAX_CHOICES} answers.", "prompt")
     default_limit = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
     sampling = body.sampling(
         card,
         max_tokens=default_limit if body.max_tokens is None else body.max_tokens,
+        stop=[*body.stop, OBSERVATION] if body.functions else body.stop,
         logprobs=body.logprobs,
         score_prompt=body.echo and body.logprobs is not None,
     )
-    request = Request(card.name, body.prompt, sampling, body.echo, body.skip_special_tokens)
-    return await reply(http, body, await service.prepare(request), _CompletionShape())
+    options = body.echo, body.skip_special_tokens, body.constraint()
+    texts = (Text(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts)
+    requests = [Request(card.name, prompt, sampling, *options) for prompt in texts]
+    return await reply.send(http, [await service.prepare(request) for request in requests])
 
 
 class _CompletionShape:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, has_functions: bool) -> None:
+        self._has_functions = has_functions
 
     def whole(self, answer: Delta) -> Json:
         logprobs = {
@@ -36,7 +77,12 @@ class _CompletionShape:
             "top_logprobs": [_top_logprobs(token) for token in answer.tokens],
             "text_offset": [token.offset for token in answer.tokens],
         }
-        return {"text": answer.text, "logprobs": logprobs if answer.tokens else None}
+        calls = self._has_functions and answer.stop_string == OBSERVATION
+        return {
+            "text": answer.text,
+            "logprobs": logprobs if answer.tokens else None,
+            "finish_reason": "function_call" if calls else answer.finish_reason,
+        }
 
     def chunk(self, delta: Delta, first: bool) -> Json:
         return self.whole(delta)

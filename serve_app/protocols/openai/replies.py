@@ -1,21 +1,21 @@
-"""What chat and completion replies share: the envelope, usage, and errors."""
+"""What chat and completion replies share: the envelope, usage, timing and errors."""
 
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Protocol
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from serve_app.errors import RequestError
 from serve_app.protocols.http import EventStream, event, while_connected
+from serve_app.protocols.openai.choices import interleave
 from serve_app.protocols.openai.schema import GenerationBody
+from serve_app.protocols.wire import Json
 from serve_app.service import Generation
 from serve_app.types import Delta, Usage
-
-Json = dict[str, Any]
 
 
 class Shape(Protocol):
@@ -30,57 +30,82 @@ class Shape(Protocol):
     def chunk(self, delta: Delta, first: bool) -> Json: ...
 
 
-async def reply(
-    http: HttpRequest, body: GenerationBody, generation: Generation, shape: Shape
-) -> Response:
-    envelope = {
-        "id": f"{shape.id_prefix}-{uuid.uuid4().hex}",
-        "object": shape.chunk_object if body.stream else shape.whole_object,
-        "created": int(time.time()),
-        "model": generation.request.model,
-    }
-    if body.stream:
-        events = _events(generation, shape, envelope, body.stream_options.include_usage)
-        return EventStream(events, lambda error: event(error_body(error)))
-    answer = await while_connected(http, _collect(generation))
-    choices = [_choice(shape.whole(answer), answer)]
-    return JSONResponse(envelope | {"choices": choices, "usage": _usage(answer.usage)})
+class Reply:
+    """Make it when the request arrives, since it keeps the time."""
 
+    def __init__(self, body: GenerationBody, shape: Shape) -> None:
+        self._body, self._shape = body, shape
+        self._started, self._first_token_s = time.monotonic(), 0.0
+        self._usages: dict[int, Usage] = {}  # by choice
 
-async def _events(
-    generation: Generation, shape: Shape, envelope: Json, usage_apart: bool
-) -> AsyncGenerator[str]:
-    first = True
-    async with aclosing(generation.deltas()) as deltas:
-        async for delta in deltas:
-            choices, usage = [_choice(shape.chunk(delta, first), delta)], _usage(delta.usage)
-            text = event(envelope | {"choices": choices, "usage": None if usage_apart else usage})
-            if usage and usage_apart:
-                text += event(envelope | {"choices": [], "usage": usage})
-            yield f"{text}data: [DONE]\n\n" if usage else text
-            first = False
+    async def send(self, http: HttpRequest, prompts: Sequence[Generation]) -> Response:
+        body, shape = self._body, self._shape
+        generations = [prompt.variant(number) for prompt in prompts for number in range(body.n)]
+        envelope = {
+            "id": f"{shape.id_prefix}-{uuid.uuid4().hex}",
+            "object": shape.chunk_object if body.stream else shape.whole_object,
+            "created": int(time.time()),
+            "model": prompts[0].request.model,
+        }
+        if body.stream:
+            events = self._events(generations, envelope)
+            return EventStream(events, lambda error: event(error_body(error)))
+        return JSONResponse(envelope | await while_connected(http, self._whole(generations)))
 
+    async def _whole(self, generations: Sequence[Generation]) -> Json:
+        answers = [Delta() for _ in generations]
+        async for index, delta in interleave(generations):
+            self._note(index, delta)
+            answers[index].extend(delta)
+        choices = [{"index": i, **self._shape.whole(answer)} for i, answer in enumerate(answers)]
+        return {"choices": choices, "usage": self._usage(), **self._timing()}
 
-async def _collect(generation: Generation) -> Delta:
-    deltas = [delta async for delta in generation.deltas()]
-    tokens = [token for delta in deltas for token in delta.tokens]
-    text = "".join(delta.text for delta in deltas)
-    return Delta(text, tokens, deltas[-1].finish_reason, deltas[-1].usage)
+    async def _events(
+        self, generations: Sequence[Generation], envelope: Json
+    ) -> AsyncGenerator[str]:
+        options, unfinished = self._body.stream_options, len(generations)
+        async with aclosing(interleave(generations)) as deltas:
+            async for index, delta in deltas:
+                choice = {"index": index, **self._shape.chunk(delta, index not in self._usages)}
+                self._note(index, delta)
+                unfinished -= delta.finish_reason is not None
+                counts = options.continuous_usage_stats or not (unfinished or options.include_usage)
+                chunk = envelope | {"choices": [choice], "usage": self._usage() if counts else None}
+                if unfinished:
+                    yield event(chunk)
+                    continue
+                ending = event(chunk | self._timing())
+                if options.include_usage:
+                    ending += event(envelope | {"choices": [], "usage": self._usage()})
+                yield f"{ending}data: [DONE]\n\n"
 
+    def _note(self, index: int, delta: Delta) -> None:
+        self._first_token_s = self._first_token_s or time.monotonic() - self._started
+        self._usages[index] = delta.usage
 
-def _choice(fields: Json, delta: Delta) -> Json:
-    return {"index": 0, **fields, "finish_reason": delta.finish_reason}
+    def _usage(self) -> Json:
+        prompts = {
+            index // self._body.n: usage for index, usage in sorted(self._usages.items())[::-1]
+        }
+        read = sum(usage.prompt_tokens for usage in prompts.values())
+        written = sum(usage.completion_tokens for usage in self._usages.values())
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(u.cached_tokens for u in prompts.values())
+            },
+        }
 
-
-def _usage(usage: Usage | None) -> Json | None:
-    if usage is None:
-        return None
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    def _timing(self) -> Json:
+        usage = self._usage()
+        return {
+            "response_time": self._first_token_s,
+            "finish_time": time.monotonic() - self._started,
+            "output_token": usage["completion_tokens"],
+            "input_tokens": usage["prompt_tokens"],
+        }
 
 
 def token_text(piece: bytes) -> str:

@@ -1,187 +1,122 @@
-"""The request bodies of chat and completions."""
+"""The fields that chat and completions share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field
+from pydantic import Json as JsonText
 
-from serve_app.types import ModelCard, SamplingParams
+from serve_app.errors import RequestError
+from serve_app.protocols import wire
+from serve_app.protocols.wire import Count, Integer, Items, Json, Share, Wire
+from serve_app.types import Constraint, ModelCard, SamplingParams
 
-Item = TypeVar("Item")
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _as_parts(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-def _as_image_url(value: Any) -> Any:
-    return {"url": value} if isinstance(value, str) else value
-
-
-Integer = Annotated[int, BeforeValidator(_whole)]  # some clients write every number as 16.0
-Items = Annotated[list[Item], Field(fail_fast=True)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
-
-# Parameters that would change the answer, with the values that do not.
-_UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "suffix": ("",),
-    "tools": ([],),
-    "functions": ([],),
-    "response_format": ({"type": "text"},),
-    "use_beam_search": (False,),
-    "audio": (),
-}
-
-
-class Wire(BaseModel):
-    """Types are checked strictly, unknown fields are ignored, and null means unset."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {key: value for key, value in data.items() if value is not None}
-        return data
+Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+TopLogprobs = Annotated[Integer, Field(ge=0, le=20)]
 
 
 class StreamOptions(Wire):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Wire):
+    json_schema: Json = Field({}, alias="schema")
+
+
+class ResponseFormat(Wire):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def constraint(self, field: str) -> Constraint | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return Constraint("json", {"type": "object"}, field)
+        if self.json_schema is None:
+            raise RequestError(f"'{field}' of type 'json_schema' needs a schema.", field)
+        return Constraint("json", self.json_schema.json_schema, field)
+
+
+class StructuredOutputs(Wire):
+    schema_: Json | JsonText[Json] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
 
 
 class GenerationBody(Wire):
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "suffix": ("",),
+        "audio": (),
+        "modalities": (["text"],),
+        "web_search_options": (),
+        "use_beam_search": (False,),
+        "typical_p": (1,),
+        "bad_words": ([],),
+        "allowed_token_ids": (),
+        "truncate_prompt_tokens": (),
+        "include_stop_str_in_output": (False,),
+        "documents": ([],),
+    }
+
     model: str | None = None
+    n: Integer = Field(1, ge=1, le=128)
+    best_of: Integer | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     skip_special_tokens: bool = True
 
     # Named as in SamplingParams. The defaults of unset ones come from there, or from the model.
-    max_tokens: Integer | None = Field(None, ge=0)
-    min_tokens: Integer | None = Field(None, ge=0)
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
     temperature: float | None = Field(None, ge=0, le=2)
-    top_k: Integer | None = Field(None, ge=-1, lt=2**31)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    top_k: wire.TopK | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: wire.RepetitionPenalty | None = None
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
-    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: wire.Seed | None = None
     ignore_eos: bool | None = None
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=4096
     )
-    stop: Annotated[Items[Annotated[str, Field(max_length=1024)]], BeforeValidator(_listed)] = (
-        Field([], max_length=64)
-    )
+    stop: wire.Stops = Field([])
     stop_token_ids: Items[int] = Field([], max_length=1024)
 
-    n: Any = None
-    best_of: Any = None
-    suffix: Any = None
-    tools: Any = None
-    functions: Any = None
-    response_format: Any = None
-    use_beam_search: Any = None
-    audio: Any = None
-
-    @field_validator(*_UNSUPPORTED)
-    @classmethod
-    def _refuse(cls, value: Any, info: ValidationInfo) -> Any:
-        if value not in _UNSUPPORTED[info.field_name or ""]:
-            raise ValueError("this server does not support it")
-        return value
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_construct()
+    guided_json: Json | JsonText[Json] | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
 
     def sampling(self, card: ModelCard, **fields: Any) -> SamplingParams:
-        """The fields given, over the model's defaults; `fields` are the route's own."""
-        shared = set(GenerationBody.model_fields) & set(SamplingParams.__dataclass_fields__)
-        given = {name: getattr(self, name) for name in shared & self.model_fields_set}
+        """`fields` are the route's own."""
+        if self.best_of not in (None, self.n):
+            raise RequestError("This server does not support 'best_of' other than 'n'.", "best_of")
+        shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__
+        given = {name: getattr(self, name) for name in shared}
         given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        return SamplingParams(**{**card.sampling_defaults, **given, **fields})
+        return wire.sampling(card, **given | fields)
 
-
-def _prompt_kind(value: Any) -> str:
-    return "<text>" if isinstance(value, str) else "<tokens>"
-
-
-def _only_prompt(value: Any) -> Any:
-    """LangChain and others send even a single prompt in a list."""
-    if isinstance(value, list) and value and isinstance(value[0], str | list):
-        if len(value) > 1:
-            raise ValueError("this server takes one prompt a request")
-        return value[0]
-    if not isinstance(value, str | list):
-        raise ValueError("it must be a string or a list of token ids")
-    return value
-
-
-class CompletionBody(GenerationBody):
-    prompt: Annotated[
-        Annotated[str, Tag("<text>")] | Annotated[Items[int], Tag("<tokens>")],
-        Discriminator(_prompt_kind),
-        BeforeValidator(_only_prompt),
-    ]
-    echo: bool = False
-    logprobs: Integer | None = Field(None, ge=0, le=20)
-
-
-class ImageUrl(Wire):
-    url: str
-
-
-class Part(Wire):
-    type: Literal["text", "image_url"]
-    text: str | None = None
-    image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)] | None = None
-
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        if getattr(self, self.type) is None:
-            raise ValueError(f"a part of type '{self.type}' needs '{self.type}'")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        if self.type == "image_url" and self.image_url:
-            return {"type": "image", "url": self.image_url.url}
-        return {"type": "text", "text": self.text}
-
-
-class Message(Wire):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[Part], BeforeValidator(_as_parts)]
-    name: str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        content: Any = [part.for_template() for part in self.content]
-        if all(part["type"] == "text" for part in content):
-            content = "\n".join(part["text"] for part in content)
-        message = {"role": role, "content": content}
-        return message | {"name": self.name} if self.name else message
-
-
-class ChatBody(GenerationBody):
-    messages: Items[Message] = Field(min_length=1, max_length=10_000)
-    max_completion_tokens: Integer | None = Field(None, ge=0)
-    logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=20)
+    def constraint(self) -> Constraint | None:
+        outputs = self.structured_outputs
+        asked = [
+            self.response_format.constraint("response_format"),
+            Constraint("json", outputs.schema_, "structured_outputs"),
+            Constraint("regex", outputs.regex, "structured_outputs"),
+            Constraint("choice", outputs.choice, "structured_outputs"),
+            Constraint("grammar", outputs.grammar, "structured_outputs"),
+            Constraint("json", self.guided_json, "guided_json"),
+            Constraint("regex", self.guided_regex, "guided_regex"),
+            Constraint("choice", self.guided_choice, "guided_choice"),
+            Constraint("grammar", self.guided_grammar, "guided_grammar"),
+        ]
+        given = [constraint for constraint in asked if constraint and constraint.value is not None]
+        if len(given) > 1:
+            first, second = given[0].field, given[1].field
+            raise RequestError(f"'{first}' and '{second}' both constrain the answer.", second)
+        return given[0] if given else None

@@ -1,0 +1,26 @@
+# For text-generation clients, on their customary port: tokenray serve examples/textgen.yaml
+http_options:
+  host: 127.0.0.1
+  port: 5005
+
+logging_config:
+  enable_access_log: false
+
+# Ray Serve's quicker path for streams: it takes about a third of the CPU time a chunk.
+controller_options:
+  runtime_env: &streaming
+    env_vars:
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
+
+applications:
+  - name: tokenray
+    import_path: serve_app:build
+    runtime_env: *streaming
+    args:
+      echo_plain_prompts: true
+      models:
+        - source: HuggingFaceTB/SmolLM2-360M-Instruct
+          name: smollm2
+          quantize: int8

@@ -1,0 +1,110 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+import uuid
+from collections.abc import Iterator
+
+from pydantic_core import from_json
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from serve_app.errors import RequestError
+from serve_app.protocols.anthropic.request import CountBody, MessagesBody
+from serve_app.protocols.blocks import Block, Change, narrate
+from serve_app.protocols.http import read_body
+from serve_app.protocols.wire import Json
+from serve_app.service import Service
+from serve_app.types import Usage
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+async def create_message(service: Service, http: HttpRequest) -> Response:
+    body = await read_body(http, MessagesBody)
+    request = body.request(service.card(body.model))
+    return await narrate(
+        http, await service.prepare(request), _Narrator(request.model), body.stream
+    )
+
+
+async def count_tokens(service: Service, http: HttpRequest) -> Json:
+    body = await read_body(http, CountBody)
+    encoded = await service.tokenizers.encode(service.card(body.model).base, body.chat(), None)
+    return {"input_tokens": len(encoded.tokens)}
+
+
+def error_body(error: RequestError) -> Json:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    return {
+        "type": "error",
+        "error": {"type": _ERROR_TYPES.get(error.status, usual), "message": error.message},
+    }
+
+
+class _Narrator:
+    def __init__(self, model: str) -> None:
+        self._id = uuid.uuid4().hex[:24]
+        self.whole: Json = {
+            "id": f"msg_{self._id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
+
+    def error_event(self, error: RequestError) -> Json:
+        return error_body(error)
+
+    def events(self, change: Change) -> Iterator[Json]:
+        block, last, index = change.block, change.delta, {"index": change.block.index}
+        if change.kind == "begin":
+            yield {"type": "message_start", "message": self.whole | {"usage": _usage(last.usage)}}
+        elif change.kind == "open":
+            yield {"type": "content_block_start", **index, "content_block": self._content(block)}
+        elif change.kind == "grow":
+            kind, field = _DELTAS[block.kind]
+            yield {
+                "type": "content_block_delta",
+                **index,
+                "delta": {"type": kind, field: change.text},
+            }
+        elif change.kind == "close":
+            self.whole["content"].append(self._content(block))
+            yield {"type": "content_block_stop", **index}
+        else:
+            reason = (
+                "stop_sequence" if last.stop_string else _STOP_REASONS[last.finish_reason or "stop"]
+            )
+            ending = {"stop_reason": reason, "stop_sequence": last.stop_string}
+            self.whole |= {**ending, "usage": _usage(last.usage)}
+            yield {"type": "message_delta", "delta": ending, "usage": self.whole["usage"]}
+            yield {"type": "message_stop"}
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            return {"type": "thinking", "thinking": block.text, "signature": ""}
+        try:
+            arguments = from_json(block.text, allow_inf_nan=False, allow_partial=True)
+        except ValueError:  # none yet, or a free call that is not JSON
+            arguments = {}
+        call_id = f"toolu_{self._id}{block.index}"
+        return {"type": "tool_use", "id": call_id, "name": block.name, "input": arguments}
+
+
+def _usage(usage: Usage) -> Json:
+    # Here, input tokens are only those that were not cached.
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }

@@ -1,0 +1,90 @@
+"""Jina's /chat and /stream."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from serve_app.errors import RequestError
+from serve_app.protocols import wire
+from serve_app.protocols.jina.wire import Frame, error_reply, read, text_reply
+from serve_app.protocols.openai.conversation import Message
+from serve_app.protocols.wire import Count, Wire
+from serve_app.service import Generation, Service
+from serve_app.types import Chat, Request
+
+_DEFAULT_MAX_TOKENS = 512
+
+
+class _GenerationConfig(Wire):
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **dict.fromkeys(["num_beams", "num_return_sequences", "typical_p", "guidance_scale"], (1,)),
+        **dict.fromkeys(["no_repeat_ngram_size", "penalty_alpha", "min_length"], (0,)),
+        **dict.fromkeys(["epsilon_cutoff", "eta_cutoff"], (0,)),
+        **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens"], ([],)),
+        **dict.fromkeys(["force_words_ids", "sequence_bias"], ([],)),
+        **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "max_time"], ()),
+    }
+
+    model: str | None = None
+    max_new_tokens: Count | None = None
+    max_length: Count | None = None
+    min_new_tokens: Count | None = None
+    do_sample: bool = False
+    temperature: wire.Temperature | None = None
+    top_p: wire.Share | None = None
+    top_k: wire.TopK | None = None
+    min_p: wire.Share | None = None
+    repetition_penalty: wire.RepetitionPenalty | None = None
+    stop_strings: wire.Stops = Field([])
+    eos_token_id: int | wire.Items[int] = Field([])
+
+
+class _Document(Wire):
+    message: wire.Messages[Message]
+    gen_conf: _GenerationConfig = _GenerationConfig.model_construct()
+
+
+async def stream_doc(service: Service, frame: Frame) -> AsyncGenerator[Frame]:
+    request_id, text = "", ""
+    try:
+        request_id, endpoint, document = read(frame)
+        if endpoint not in ("/chat", "/stream"):
+            raise RequestError(f"There is no endpoint {endpoint[:200]!r}; use /chat or /stream.")
+        generation = await _prepare(service, wire.validate(_Document, document))
+        async with aclosing(generation.deltas()) as deltas:
+            async for delta in deltas:
+                text += delta.text
+                if endpoint == "/stream" and delta.text:
+                    yield text_reply(request_id, text)
+        if endpoint == "/chat" or not text:
+            yield text_reply(request_id, text)
+    except RequestError as error:
+        yield error_reply(request_id, error)
+
+
+async def _prepare(service: Service, document: _Document) -> Generation:
+    conf = document.gen_conf
+    card = service.card(conf.model)
+    by_length = conf.max_new_tokens is None and conf.max_length is not None
+    sampling = wire.sampling(
+        card,
+        {} if by_length else {"max_tokens": _DEFAULT_MAX_TOKENS},
+        **conf.model_dump(include={"top_p", "top_k", "min_p", "repetition_penalty"}),
+        max_tokens=conf.max_new_tokens,
+        min_tokens=conf.min_new_tokens,
+        temperature=conf.temperature if conf.do_sample else 0,
+        stop=conf.stop_strings,
+        stop_token_ids=[conf.eos_token_id]
+        if isinstance(conf.eos_token_id, int)
+        else conf.eos_token_id,
+    )
+    chat = Chat([message.for_chat() for message in document.message])
+    generation = await service.prepare(Request(card.name, chat, sampling))
+    if not by_length:
+        return generation
+    length = len(generation.job.prompt)
+    if (conf.max_length or 0) <= length:
+        raise RequestError(f"'max_length' leaves no room after a prompt of {length} tokens.")
+    return generation.limited((conf.max_length or 0) - length)

@@ -1,0 +1,109 @@
+"""The few of Jina's protobuf messages that its client sends and reads."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from serve_app.errors import RequestError
+
+# Fields by name: (number, type). A type in a list repeats.
+_SCHEMA: dict[str, dict[str, tuple[int, Any]]] = {
+    "Request": {"header": (1, "Header"), "document": (4, "Dict")},
+    "Header": {"request_id": (1, "string"), "status": (2, "Status"), "endpoint": (3, "string")},
+    "Status": {"code": (1, "int32"), "description": (2, "string")},
+    "Dict": {"entries": (1, ["Entry"])},
+    "Entry": {"key": (1, "string"), "value": (2, "Node")},
+    "List": {"items": (1, ["Node"])},
+    "Node": {
+        "text": (1, "string"),
+        "integer": (2, "int32"),
+        "number": (3, "double"),
+        "boolean": (4, "bool"),
+        "list": (9, "List"),
+        "tuple": (11, "List"),
+        "dict": (12, "Dict"),
+    },
+}
+
+
+def _request_class() -> Any:
+    kinds, file = (
+        descriptor_pb2.FieldDescriptorProto,
+        descriptor_pb2.FileDescriptorProto(name="jina"),
+    )
+    for name, fields in _SCHEMA.items():
+        message = file.message_type.add(name=name)
+        for field, (number, kind) in fields.items():
+            label = kinds.LABEL_REPEATED if isinstance(kind, list) else kinds.LABEL_OPTIONAL
+            added, kind = message.field.add(name=field, number=number, label=label), "".join(kind)
+            if kind in _SCHEMA:
+                added.type, added.type_name = kinds.TYPE_MESSAGE, kind
+            else:
+                added.type = getattr(kinds, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Request"))
+
+
+_Request = _request_class()
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A message's bytes, with the one method that Ray's proxy calls."""
+
+    data: bytes = b""
+
+    def SerializeToString(self) -> bytes:
+        return self.data
+
+
+def add_to_server(servicer: Any, server: Any) -> None:
+    calls = {
+        "jina.JinaSingleDocumentRequestRPC": ("stream_doc", grpc.unary_stream_rpc_method_handler),
+        "jina.JinaGatewayDryRunRPC": ("dry_run", grpc.unary_unary_rpc_method_handler),
+    }
+    for service, (method, make_handler) in calls.items():
+        handler = make_handler(getattr(servicer, method), Frame, Frame.SerializeToString)
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service, {method: handler})]
+        )
+
+
+def read(frame: Frame) -> tuple[str, str, dict[str, Any]]:
+    """A request's id, endpoint and document."""
+    try:
+        request = _Request.FromString(frame.data)
+    except DecodeError:
+        raise RequestError("The message is not a Jina request.") from None
+    return request.header.request_id, request.header.endpoint, _value(request.document)
+
+
+def text_reply(request_id: str, text: str) -> Frame:
+    document = {"id": uuid.uuid4().hex, "text": text}
+    entries = [{"key": key, "value": {"text": value}} for key, value in document.items()]
+    return Frame(
+        _Request(
+            header={"request_id": request_id}, document={"entries": entries}
+        ).SerializeToString()
+    )
+
+
+def error_reply(request_id: str, error: RequestError) -> Frame:
+    header = {"request_id": request_id, "status": {"code": 1, "description": error.message}}
+    return Frame(_Request(header=header).SerializeToString())
+
+
+def _value(message: Any) -> Any:
+    kind = message.DESCRIPTOR.name
+    if kind == "Dict":
+        return {entry.key: _value(entry.value) for entry in message.entries}
+    if kind == "List":
+        return [_value(item) for item in message.items]
+    for field, value in message.ListFields():
+        return _value(value) if field.message_type else value
+    return None

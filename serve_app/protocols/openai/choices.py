@@ -1,0 +1,39 @@
+"""Several answers to one request, run side by side."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from serve_app.service import Generation
+from serve_app.types import Delta
+
+_AT_ONCE = 32  # so that one request cannot fill a model's queue
+
+
+async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, Delta]]:
+    """Deltas as they come, each with its generation's index. One failure ends them all."""
+    arrivals: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(_AT_ONCE)
+    waiting = iter(enumerate(generations))
+
+    async def work() -> None:
+        try:
+            for index, generation in waiting:
+                async with aclosing(generation.deltas()) as deltas:
+                    async for delta in deltas:
+                        await arrivals.put((index, delta))
+        except Exception as error:
+            await arrivals.put(error)
+
+    workers = [asyncio.create_task(work()) for _ in generations[:_AT_ONCE]]
+    unfinished = len(generations)
+    try:
+        while unfinished:
+            arrival = await arrivals.get()
+            if isinstance(arrival, Exception):
+                raise arrival
+            unfinished -= arrival[1].finish_reason is not None
+            yield arrival
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.wait(workers)

@@ -1,0 +1,47 @@
+"""POST /tokenize and /detokenize, as vLLM has them. They wake no model."""
+
+import asyncio
+
+from starlette.requests import Request as HttpRequest
+
+from serve_app.protocols.http import read_body
+from serve_app.protocols.openai.conversation import Conversation
+from serve_app.protocols.wire import Items, Json, Wire, validate
+from serve_app.service import Service, check_ids
+from serve_app.types import Text
+
+
+class _Named(Wire, extra="allow"):
+    model: str | None = None
+
+
+class _Text(Wire):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class _Tokens(Wire):
+    model: str | None = None
+    tokens: Items[int]
+
+
+async def tokenize(service: Service, http: HttpRequest) -> Json:
+    body = await read_body(http, _Named)
+    card, rest = service.card(body.model), body.model_extra or {}
+    if "messages" in rest:
+        chat = validate(Conversation, rest).chat()
+        tokens = (await service.tokenizers.encode(card.base, chat, None)).tokens
+    else:
+        text = validate(_Text, rest)
+        tokens = await service.tokenizers.tokenize(
+            card.base, Text(text.prompt, text.add_special_tokens)
+        )
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": card.max_context}
+
+
+async def detokenize(service: Service, http: HttpRequest) -> Json:
+    body = await read_body(http, _Tokens)
+    card = service.card(body.model)
+    check_ids(body.tokens, card, "tokens")
+    vocabulary = await service.tokenizers.vocabulary(card.base)
+    return {"prompt": await asyncio.to_thread(vocabulary.decode, body.tokens)}

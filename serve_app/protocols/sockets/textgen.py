@@ -1,0 +1,84 @@
+"""The text-generation WebSocket, at /api/v1/stream."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from pydantic import Field
+from pydantic_core import from_json
+
+from serve_app.errors import RequestError
+from serve_app.protocols import wire
+from serve_app.protocols.wire import Count, Json, Wire
+from serve_app.service import Generation, Service
+from serve_app.types import Request, Text
+
+_USUAL = {"temperature": 1.0, "top_p": 0.9}
+_TOTAL_TOKENS, _TOKENS_AFTER_LONG_PROMPT = 1000, 256
+
+
+class _Prompt(Wire):
+    prompt: str
+    max_new_tokens: Count | None = None
+    do_sample: bool = True
+    temperature: wire.Temperature | None = None
+    top_p: wire.Share | None = None
+    top_k: wire.TopK | None = None
+    repetition_penalty: wire.RepetitionPenalty | None = None
+    seed: wire.Seed = -1
+    stopping_strings: wire.Stops = Field([])
+    truncation_length: Count | None = None
+    add_bos_token: bool = True
+    ban_eos_token: bool = False
+
+
+async def respond(
+    service: Service, model: str | None, echo_plain: bool, message: str | RequestError
+) -> AsyncGenerator[Json]:
+    sent, ending = 0, {}
+    try:
+        if isinstance(message, RequestError):
+            raise message
+        given = _as_json_prompt(message)
+        prompt = given or _Prompt(prompt=message, stopping_strings=["Human:"])
+        generation = await _prepare(service, model, prompt, echo_plain and not given)
+        async with aclosing(generation.deltas()) as deltas:
+            async for delta in deltas:
+                if delta.text:
+                    yield {"event": "text_stream", "message_num": sent, "text": delta.text}
+                    sent += 1
+    except RequestError as error:
+        ending = {"error": error.message}
+    yield {"event": "stream_end", "message_num": sent, **ending}
+
+
+def _as_json_prompt(message: str) -> _Prompt | None:
+    data = None
+    with suppress(ValueError):
+        data = from_json(message.removeprefix("\ufeff"))
+    is_prompt = isinstance(data, dict) and "prompt" in data
+    return wire.validate(_Prompt, data, strict=False) if is_prompt else None
+
+
+async def _prepare(service: Service, model: str | None, prompt: _Prompt, echo: bool) -> Generation:
+    card, keep_last = service.card(model), None
+    if prompt.truncation_length:
+        room = min(prompt.truncation_length, card.max_context)
+        keep_last = max(
+            1, room - (prompt.max_new_tokens or min(room // 2, _TOKENS_AFTER_LONG_PROMPT))
+        )
+    sampling = wire.sampling(
+        card,
+        _USUAL,
+        **prompt.model_dump(include={"top_p", "top_k", "repetition_penalty"}),
+        max_tokens=prompt.max_new_tokens,
+        min_tokens=(prompt.max_new_tokens or card.max_context) if prompt.ban_eos_token else 0,
+        temperature=prompt.temperature if prompt.do_sample else 0,
+        seed=None if prompt.seed == -1 else prompt.seed,
+        stop=prompt.stopping_strings,
+    )
+    text = Text(prompt.prompt, prompt.add_bos_token, keep_last)
+    generation = await service.prepare(Request(card.name, text, sampling, echo))
+    if prompt.max_new_tokens is not None:
+        return generation
+    left = _TOTAL_TOKENS - len(generation.job.prompt)
+    return generation.limited(left if left > 0 else _TOKENS_AFTER_LONG_PROMPT)

@@ -1,0 +1,122 @@
+"""What the request schemas of all protocols share."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from serve_app.errors import RequestError, describe_invalid
+from serve_app.types import ModelCard, SamplingParams, Tool, Tools
+
+Item = TypeVar("Item")
+Schema = TypeVar("Schema", bound=BaseModel)
+Json = dict[str, Any]
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_text_part(value: Any) -> Any:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]  # some clients write every number as 16.0
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Parts = Annotated[Items[Item], BeforeValidator(_as_text_part)]
+Messages = Annotated[Items[Item], Field(min_length=1, max_length=10_000)]
+ToolList = Annotated[Items[Item], Field(max_length=512)]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+
+Count = Annotated[Integer, Field(ge=0)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+Share = Annotated[float, Field(ge=0, le=1)]
+TopK = Annotated[Integer, Field(ge=-1, lt=2**31)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
+Stops = Annotated[
+    Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)
+]
+
+
+class Wire(BaseModel):
+    """Types are checked strictly, unknown fields are ignored, and null means unset."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    # Fields that would change the answer and are not supported, with the values that would not.
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        for name, harmless in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                raise RequestError(f"This server does not support '{name}'.", name)
+        return given
+
+
+def validate(schema: type[Schema], data: Any, strict: bool | None = None) -> Schema:
+    try:
+        return schema.model_validate(data, strict=strict)
+    except ValidationError as error:
+        field, problem = describe_invalid(error)
+        raise RequestError(f"Invalid '{field}': {problem}.", field) from None
+
+
+def sampling(card: ModelCard, usual: Json | None = None, **given: Any) -> SamplingParams:
+    """What was given, over the model's defaults, over the protocol's `usual` ones."""
+    stated = {name: value for name, value in given.items() if value is not None}
+    return SamplingParams(**{**(usual or {}), **card.sampling_defaults, **stated})
+
+
+def text_part(text: str | None) -> Json:
+    return {"type": "text", "text": text or ""}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image", "url": url}
+
+
+def message(role: str, parts: list[Json], **more: Any) -> Json:
+    """A message for `Chat`. Parts that are all text become one text."""
+    content: Any = parts
+    if all(part["type"] == "text" for part in parts):
+        content = "\n".join(part["text"] for part in parts)
+    role = {"developer": "system", "function": "tool"}.get(role, role)
+    return {
+        "role": role,
+        "content": content,
+        **{key: value for key, value in more.items() if value},
+    }
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
+    """A past call, for `Chat`."""
+    if isinstance(arguments, str):
+        with suppress(ValueError):  # a model's own broken call may come back
+            arguments = from_json(arguments or "{}")
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_use(offered: list[Tool], choice: Any, only: str | None, parallel: bool) -> Tools | None:
+    """`choice` is auto, none or required. Naming a tool requires it."""
+    names = [tool.name for tool in offered]
+    if len(set(names)) < len(names):
+        raise RequestError("Two of 'tools' have the same name.", "tools")
+    if (only and only not in names) or (choice == "required" and not names):
+        raise RequestError("'tool_choice' asks for a tool that is not in 'tools'.", "tool_choice")
+    return (
+        Tools(offered, "required" if only else choice, only, parallel and not only)
+        if names
+        else None
+    )

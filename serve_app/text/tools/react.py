@@ -1,0 +1,62 @@
+"""Tools for models whose template knows none: described in the prompt, and called the ReAct way."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from serve_app.types import Tool
+
+THOUGHT, FINAL, OBSERVATION = "Thought:", "Final Answer:", "Observation:"
+
+_INSTRUCTIONS = f"""You can use these tools:
+
+{{tools}}
+
+To use a tool, write these lines and stop:
+{THOUGHT} why you need it
+Action: the tool's name
+Action Input: its arguments, as a JSON object
+
+The result comes back in a line that starts with "{OBSERVATION}". When you can answer, write:
+{FINAL} your answer"""
+
+
+def without_tool_messages(
+    messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool]
+) -> list[dict[str, Any]]:
+    """The same conversation in the three plain roles."""
+    plain: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "tool":
+            observation = f"{OBSERVATION} {message['content']}"
+            if plain and plain[-1].get("observes"):  # some templates insist that roles alternate
+                plain[-1]["content"] += f"\n{observation}"
+            else:
+                plain.append({"role": "user", "content": observation, "observes": True})
+        elif calls := message.get("tool_calls"):
+            thought = message["content"] or message.get("reasoning_content")
+            lines = [f"{THOUGHT} {thought}"] if thought else []
+            lines += [_action(**call["function"]) for call in calls]
+            plain.append({"role": "assistant", "content": "\n".join(lines)})
+        else:
+            plain.append(dict(message))
+    if tools:
+        # In the first message, whatever its role: not every template has a system role.
+        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_describe, tools)))
+        plain[0]["content"] = _joined(instructions, plain[0]["content"])
+    return plain
+
+
+def _action(name: str, arguments: Any) -> str:
+    return f"Action: {name}\nAction Input: {json.dumps(arguments, ensure_ascii=False)}"
+
+
+def _describe(tool: Tool) -> str:
+    schema = json.dumps(tool.parameters or {}, ensure_ascii=False)
+    return f"{tool.name}: {tool.description} Arguments: {schema}"
+
+
+def _joined(text: str, content: Any) -> Any:
+    if isinstance(content, str):
+        return f"{text}\n\n{content}"
+    return [{"type": "text", "text": f"{text}\n\n"}, *content]

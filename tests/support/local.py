@@ -1,0 +1,81 @@
+"""The real routes, service and tokenizer without Ray, before a real engine or a scripted model."""
+
+import threading
+from contextlib import contextmanager
+
+import transformers
+import uvicorn
+
+from serve_app.config import Config
+from serve_app.engine.grammar import Grammar
+from serve_app.protocols.api import create_api
+from serve_app.runners.loading import load_engine
+from serve_app.service import Service
+from serve_app.text.encoder import Encoder
+from serve_app.text.vocabulary import Vocabulary, grammar_tokenizer
+from serve_app.types import Progress
+from tests.support.server import Clients, free_port, wait_for
+
+
+class LocalTokenizers:
+    def __init__(self, spec):
+        self.encoder = Encoder(spec)
+        self._vocabulary = Vocabulary(self.encoder.vocabulary_data())
+
+    async def encode(self, model, prompt, constraint):
+        return self.encoder.encode(prompt, constraint)
+
+    async def tokenize(self, model, text):
+        return self.encoder.tokenize(text)
+
+    async def vocabulary(self, model):
+        return self._vocabulary
+
+
+class Scripted:
+    """Answers with the texts in `script`, a token at a time. An exception there is raised."""
+
+    def __init__(self, spec):
+        self.card, self.script, self.jobs = spec.card, [], []
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer.folder())
+
+    @property
+    def prompt(self):
+        return self.tokenizer.decode(self.jobs[-1].prompt)
+
+    async def generate(self, job):
+        self.jobs.append(job)
+        for token in self.tokenizer.encode(self.script.pop(0), add_special_tokens=False):
+            yield Progress([token])
+        if self.script and isinstance(self.script[0], Exception):
+            raise self.script.pop(0)
+        yield Progress([self.tokenizer.eos_token_id], finish_reason="stop")
+
+
+class LocalEngine:
+    def __init__(self, spec):
+        self.card, self._engine = spec.card, load_engine(spec)
+        self._tokenizer = grammar_tokenizer(Encoder(spec).vocabulary_data(), spec.card.vocabulary)
+
+    async def generate(self, job):
+        sequence = self._engine.add(job, job.grammar and Grammar(self._tokenizer, job))
+        while not self._engine.idle:
+            self._engine.step()
+        yield sequence.report()
+
+
+@contextmanager
+def serving(spec, model, **settings):
+    config = Config(models=[spec.config], **settings)
+    api = create_api(Service([model], LocalTokenizers(spec)), config)
+    clients = Clients(free_port())
+    server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", clients.port, log_level="error"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        wait_for(lambda: server.started)
+        clients.model = model
+        yield clients
+    finally:
+        server.should_exit = server.force_exit = True
+        thread.join()
