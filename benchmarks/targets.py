@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import yaml
@@ -49,7 +49,7 @@ async def engine(model: ModelConfig, workload: Workload) -> list[Result]:
 
 async def server(model: ModelConfig, workload: Workload) -> list[Result]:
     """`tokenray serve`, over HTTP."""
-    with _serving(model) as (address, pid):
+    with serving(model) as (address, _, pid):
         return await url(f"{address}/v1", model.name, pid, workload)
 
 
@@ -109,11 +109,22 @@ async def script(model: ModelConfig, workload: Workload) -> list[Result]:
     return await measure(generate, workload, os.getpid())
 
 
+class Server(NamedTuple):
+    address: str
+    grpc_port: int  # open only if the config has gRPC
+    pid: int
+
+
 @contextmanager
-def _serving(model: ModelConfig) -> Iterator[tuple[str, int]]:
-    config = yaml.safe_load((Path(__file__).parent.parent / "serve_config.yaml").read_text())
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        config["http_options"]["port"] = probe.getsockname()[1]
+def serving(model: ModelConfig, config_file: str = "serve_config.yaml") -> Iterator[Server]:
+    config = yaml.safe_load((Path(__file__).parent.parent / config_file).read_text())
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        port, grpc_port = one.getsockname()[1], two.getsockname()[1]
+    config["http_options"]["port"] = port
+    config.setdefault("grpc_options", {})["port"] = grpc_port
     config["applications"][0]["args"]["models"] = [model.model_dump(exclude_unset=True)]
     with tempfile.NamedTemporaryFile("w") as file, tempfile.TemporaryFile("w+") as log:
         yaml.safe_dump(config, file)
@@ -123,7 +134,7 @@ def _serving(model: ModelConfig) -> Iterator[tuple[str, int]]:
                 if not any("is serving at" in line for line in process.stdout or ()):
                     log.seek(0)
                     raise RuntimeError(f"the server did not start:\n{log.read()}")
-                yield f"http://127.0.0.1:{config['http_options']['port']}", process.pid
+                yield Server(f"http://127.0.0.1:{port}", grpc_port, process.pid)
             finally:
                 process.terminate()
                 process.communicate()

@@ -54,6 +54,10 @@ class UnavailableError(RequestError):
     status = 503
 
 
+class ReplicaLostError(UnavailableError):
+    """The replica died. Another can continue the answer."""
+
+
 @contextmanager
 def naming_model(name: str) -> Iterator[None]:
     """Say which model a SetupError is about."""

@@ -1,13 +1,14 @@
 """One generation, end to end, for any protocol."""
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from serve_app.errors import RequestError, UnknownModelError, context_overflow
+from serve_app.errors import ReplicaLostError, RequestError, UnknownModelError, context_overflow
 from serve_app.text.answer import Answer
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import (
@@ -24,6 +25,8 @@ from serve_app.types import (
     SamplingParams,
     Text,
 )
+
+_MAX_LOSSES = 3  # so that a request which kills replicas does not go on doing so
 
 
 class Tokenizers(Protocol):
@@ -43,7 +46,9 @@ class Replicas(Protocol):
 
     card: ModelCard
 
-    def generate(self, job: Job) -> AsyncGenerator[Progress]: ...
+    def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
+        """With `again`, the job was accepted before, and is not refused for a full queue."""
+        ...
 
     async def status(self) -> dict[str, Any]: ...
 
@@ -61,7 +66,7 @@ class Generation:
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Run it. Closing the generator frees the sequence in its replica."""
         answer = Answer(self.request, self.job, self.vocabulary, self.markup)
-        async with aclosing(self.replicas.generate(self.job)) as reports:
+        async with aclosing(self._reports(answer)) as reports:
             async for progress in reports:
                 if progress.error:
                     raise progress.error
@@ -71,6 +76,22 @@ class Generation:
                 if delta.has_content:
                     yield delta
         yield delta
+
+    async def _reports(self, answer: Answer) -> AsyncGenerator[Progress]:
+        """If a replica dies, another goes on from the tokens that the answer has."""
+        losses = 0  # since the last new token
+        for attempt in itertools.count():
+            job = replace(self.job, generated=answer.resume())
+            try:
+                async with aclosing(self.replicas.generate(job, again=attempt > 0)) as reports:
+                    async for progress in reports:
+                        losses = 0 if progress.tokens else losses
+                        yield progress
+                return
+            except ReplicaLostError:
+                losses += 1
+                if losses >= _MAX_LOSSES:
+                    raise
 
     def limited(self, max_tokens: int) -> "Generation":
         """For limits that depend on the prompt's length."""

@@ -3,13 +3,13 @@
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
 from serve_app.deployments.status import deployment_status
-from serve_app.errors import OverloadedError, UnavailableError, first_line
+from serve_app.errors import OverloadedError, ReplicaLostError, UnavailableError, first_line
 from serve_app.types import Job, Progress
 
 
@@ -24,10 +24,10 @@ class ReplicaPool:
         self._generate_large: Any = self._generate.options(_by_reference=True)
         self._queued = self._accepted = 0
 
-    async def generate(self, job: Job) -> AsyncGenerator[Progress]:
+    async def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
         # A burst counts as queued for a moment, though a replica has room for it.
         room = max(0, self._config.max_batch - self._accepted)
-        if self._queued >= self._config.max_queue + room:
+        if self._queued >= self._config.max_queue + room and not again:
             raise OverloadedError(f"The queue of {self.card.name!r} is full; try again shortly.")
         large = job.media or job.sampling.score_prompt or len(job.prompt) > 500_000
         reports = (self._generate_large if large else self._generate).remote(job)
@@ -39,6 +39,10 @@ class ReplicaPool:
                     accepted = True
                     self._queued, self._accepted = self._queued - 1, self._accepted + 1
                 yield progress
+        except RayActorError as error:
+            raise ReplicaLostError(
+                f"Replicas of {self.card.name!r} keep dying on this request."
+            ) from error
         except (RayError, RayServeException) as error:
             problem = f"No replica of {self.card.name!r} could answer: {first_line(error)}"
             raise UnavailableError(problem) from error

@@ -31,14 +31,21 @@ class Answer:
         self._prompt_scores: list[Score] = []
         self._echo_due = request.echo
         self._length = 0  # characters decoded
-        self._reasoning_tokens = 0
+        self._reasoning_tokens = self._cached_tokens = 0
         self.tokens: list[int] = []
+
+    def resume(self) -> list[int]:
+        """The tokens that a new job starts from. With none, it scores the prompt anew."""
+        self._prompt_scores.clear()
+        return list(self.tokens)
 
     def advance(self, progress: Progress) -> Delta:
         delta, sampling = Delta(finish_reason=progress.finish_reason), self._job.sampling
         self._prompt_scores += progress.prompt_scores
         if self._echo_due and (progress.tokens or progress.finish_reason):
             self._echo(delta)
+        if not self.tokens:  # a later job would count its own cache
+            self._cached_tokens = progress.cached_tokens
         for index, token in enumerate(progress.tokens):
             self.tokens.append(token)
             if progress.scores:
@@ -56,7 +63,7 @@ class Answer:
             self._reader.finish(delta)
             if self._stops.matched in self._request.sampling.stop:
                 delta.stop_string = self._stops.matched
-        counts = len(self._job.prompt), len(self.tokens), progress.cached_tokens
+        counts = len(self._job.prompt), len(self.tokens), self._cached_tokens
         delta.usage = Usage(*counts, self._reasoning_tokens)
         return delta
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from websockets.exceptions import InvalidStatus
 
 from serve_app.errors import UnavailableError
+from serve_app.protocols import cumulative
 from serve_app.protocols.jina import endpoints, wire
 from serve_app.service import Service
 from tests.support.local import LocalTokenizers, Scripted, serving
@@ -29,6 +30,19 @@ def server(spec):
     settings = {"allowed_origins": ["https://Friend.example/"], "echo_plain_prompts": True}
     with serving(spec, Scripted(spec), **settings) as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def every_frame(monkeypatch):
+    monkeypatch.setattr(cumulative, "_CHARACTERS_PER_S", float("inf"))
+
+
+def test_cumulative_frames_are_coalesced(server, monkeypatch):
+    monkeypatch.setattr(cumulative, "_CHARACTERS_PER_S", 1e-6)
+    server.model.script.append(" b" * 500)
+    with server.socket("/") as socket:
+        replies = exllama(socket, "other", text="a", maxNew=600)
+    assert [reply["response"] for reply in replies] == [" b", " b" * 500, " b" * 500 + "</s>"]
 
 
 def test_textgen_defaults_and_json_prompts_on_one_connection(server):

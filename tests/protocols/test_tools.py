@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from serve_app.errors import UnavailableError
+from serve_app.errors import ReplicaLostError, UnavailableError
 from tests.support.local import LocalEngine, Scripted, serving
 from tests.support.templates import FORMATS, tool_model
 
@@ -275,3 +275,14 @@ def test_a_completion_reports_a_function_call_only_with_functions(thinker):
             model="m", prompt="a", stop="Observation:", extra_body=extra
         )
         assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("Action: now\n", reason)
+
+
+def test_a_call_survives_lost_replicas_but_retries_are_bounded(thinker):
+    lost, text = ReplicaLostError("Lost."), TWO_CALLS["hermes"]
+    thinker.model.script += [text[:30], lost, "", lost, text[30:]]
+    [choice] = thinker.client.chat.completions.create(model="m", messages=ASK, tools=TOOLS).choices
+    assert calls_of(choice) == [("weather", ARGUMENTS), ("now", "{}")]
+    assert thinker.model.tokenizer.decode(thinker.model.jobs[-1].generated) == text[:30]
+    thinker.model.script += ["", lost] * 3
+    with pytest.raises(openai.InternalServerError, match="Lost"):
+        thinker.client.chat.completions.create(model="m", messages=ASK)

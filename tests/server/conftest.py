@@ -22,6 +22,7 @@ def server(smollm, tiny, tmp_path_factory):
         {"source": SMOLLM, "name": "smollm", "max_context": 2048},
         {"source": str(tiny), "name": "tiny", "max_context": 200},
         {"source": str(tiny), "name": "narrow", "max_batch": 1, "max_queue": 1, "threads": 1},
+        {"source": str(tiny), "name": "spare", "threads": 1},
         {"source": str(tiny), "name": "sleepy", "autoscaling": {"min_replicas": 0}},
     ]
     with running(write_config(tmp_path_factory.mktemp("server"), models, grpc=True)) as server:

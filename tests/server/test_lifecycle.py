@@ -2,6 +2,7 @@
 
 import json
 import socket
+from contextlib import ExitStack
 from pathlib import Path
 
 import openai
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.server import wait_for
+from tests.support.sockets import exllama
 
 ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
 
@@ -38,9 +40,13 @@ def test_status_and_health(server):
     assert "smollm" in psutil.Process(replica["pid"]).cmdline()[0]
 
 
-def test_only_a_request_wakes_a_sleeping_model(server):
-    for path in ("/health", "/v1/models", "/status"):
-        server.get(path)
+def test_only_a_request_wakes_a_sleeping_model_and_idle_sockets_block_none(server):
+    with ExitStack() as idle:
+        sockets = [idle.enter_context(server.socket("/?model=sleepy")) for _ in range(500)]
+        assert exllama(sockets[0], "estimateToken", text="a is") == [{"response": 3}]
+        for path in ("/health", "/v1/models", "/status", "/tokenizer_info?model=sleepy"):
+            assert server.get(path).ok
+        assert server.post("/v1/completions", {"model": "tiny", "prompt": "a"}).ok
     assert (server.status("sleepy")["state"], server.status("sleepy")["replicas"]) == ("asleep", [])
     reply = server.client.completions.create(model="sleepy", prompt="a", max_tokens=1)
     assert (reply.usage.completion_tokens, server.status("sleepy")["state"]) == (1, "ready")

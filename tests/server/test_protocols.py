@@ -24,13 +24,8 @@ ASK = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def jina_request(question, **conf):
-    def entries(**nodes):
-        return {"entries": [{"key": key, "value": node} for key, node in nodes.items()]}
-
-    message = {"dict": entries(role={"text": "user"}, content={"text": question})}
-    nodes = {k: {"text" if isinstance(v, str) else "integer": v} for k, v in conf.items()}
-    document = entries(message={"list": {"items": [message]}}, gen_conf={"dict": entries(**nodes)})
-    return wire._Request(header={"endpoint": "/stream"}, document=document).SerializeToString()
+    document = {"message": [{"role": "user", "content": question}], "gen_conf": conf}
+    return wire.write({"endpoint": "/stream"}, document).data
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +183,7 @@ def test_continuing_the_assistants_message(server):
     assert message.stop_reason == "max_tokens"
 
 
-def test_the_tokenizer_routes_wake_nothing(server, smollm):
+def test_the_tokenizer_routes(server, smollm):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
     tokens = server.post("/tokenize", {"prompt": "a 你好", "add_special_tokens": False}).json()[
         "tokens"

@@ -43,7 +43,7 @@ class Scripted:
     def prompt(self):
         return self.tokenizer.decode(self.jobs[-1].prompt)
 
-    async def generate(self, job):
+    async def generate(self, job, again):
         self.jobs.append(job)
         for token in self.tokenizer.encode(self.script.pop(0), add_special_tokens=False):
             yield Progress([token])
@@ -57,7 +57,7 @@ class LocalEngine:
         self.card, self._engine = spec.card, load_engine(spec)
         self._tokenizer = grammar_tokenizer(Encoder(spec).vocabulary_data(), spec.card.vocabulary)
 
-    async def generate(self, job):
+    async def generate(self, job, again):
         sequence = self._engine.add(job, job.grammar and Grammar(self._tokenizer, job))
         while not self._engine.idle:
             self._engine.step()

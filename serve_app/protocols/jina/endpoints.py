@@ -8,6 +8,7 @@ from pydantic import Field
 
 from serve_app.errors import RequestError
 from serve_app.protocols import wire
+from serve_app.protocols.cumulative import texts_so_far
 from serve_app.protocols.jina.wire import Frame, error_reply, read, text_reply
 from serve_app.protocols.openai.conversation import Message
 from serve_app.protocols.wire import Count, Wire
@@ -47,18 +48,17 @@ class _Document(Wire):
 
 
 async def stream_doc(service: Service, frame: Frame) -> AsyncGenerator[Frame]:
-    request_id, text = "", ""
+    request_id = ""
     try:
         request_id, endpoint, document = read(frame)
         if endpoint not in ("/chat", "/stream"):
             raise RequestError(f"There is no endpoint {endpoint[:200]!r}; use /chat or /stream.")
         generation = await _prepare(service, wire.validate(_Document, document))
-        async with aclosing(generation.deltas()) as deltas:
-            async for delta in deltas:
-                text += delta.text
-                if endpoint == "/stream" and delta.text:
+        async with aclosing(texts_so_far(generation)) as texts:
+            async for text in texts:
+                if endpoint == "/stream":
                     yield text_reply(request_id, text)
-        if endpoint == "/chat" or not text:
+        if endpoint == "/chat":
             yield text_reply(request_id, text)
     except RequestError as error:
         yield error_reply(request_id, error)

@@ -83,19 +83,26 @@ def read(frame: Frame) -> tuple[str, str, dict[str, Any]]:
     return request.header.request_id, request.header.endpoint, _value(request.document)
 
 
-def text_reply(request_id: str, text: str) -> Frame:
-    document = {"id": uuid.uuid4().hex, "text": text}
-    entries = [{"key": key, "value": {"text": value}} for key, value in document.items()]
+def write(header: dict[str, Any], document: dict[str, Any] | None = None) -> Frame:
     return Frame(
-        _Request(
-            header={"request_id": request_id}, document={"entries": entries}
-        ).SerializeToString()
+        _Request(header=header, document=document and _node(document)["dict"]).SerializeToString()
     )
 
 
+def text_reply(request_id: str, text: str) -> Frame:
+    return write({"request_id": request_id}, {"id": uuid.uuid4().hex, "text": text})
+
+
 def error_reply(request_id: str, error: RequestError) -> Frame:
-    header = {"request_id": request_id, "status": {"code": 1, "description": error.message}}
-    return Frame(_Request(header=header).SerializeToString())
+    return write({"request_id": request_id, "status": {"code": 1, "description": error.message}})
+
+
+def _node(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return {"dict": {"entries": [{"key": key, "value": _node(v)} for key, v in value.items()]}}
+    if isinstance(value, list):
+        return {"list": {"items": [_node(item) for item in value]}}
+    return {{str: "text", int: "integer", float: "number", bool: "boolean"}[type(value)]: value}
 
 
 def _value(message: Any) -> Any:

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from serve_app.errors import RequestError
 from serve_app.protocols import wire
+from serve_app.protocols.cumulative import texts_so_far
 from serve_app.protocols.wire import Count, Json, Wire
 from serve_app.service import Service
 from serve_app.text.vocabulary import Vocabulary
@@ -105,14 +106,13 @@ async def _infer(
     generation = await service.prepare(
         Request(card.name, Text(infer.text, keep_last=room), sampling)
     )
-    prompt, vocabulary, response = list(generation.job.prompt), generation.vocabulary, ""
+    prompt, vocabulary = list(generation.job.prompt), generation.vocabulary
     used = infer.text
     if len(prompt) == room:
         used = _tail_text(vocabulary, prompt[prompt[0] in vocabulary.special :])
-    async with aclosing(generation.deltas()) as deltas:
-        async for delta in deltas:
-            response += delta.text
-            if stream and delta.text:
+    async with aclosing(texts_so_far(generation)) as texts:
+        async for response in texts:
+            if stream and response:
                 yield {"response": response, "utilContext": used + response}
     yield {"response": f"{response}</s>" if stream else response, "utilContext": used + response}
 
