@@ -1,5 +1,6 @@
 """Errors that users see. Each message is one line that names the cause."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -74,6 +75,14 @@ def context_overflow(limit: int, tokens: int | str, field: str) -> ContextOverfl
         "tokens, which leaves no room for an answer.",
         field,
     )
+
+
+def for_client(error: Exception) -> RequestError:
+    """A fault of ours goes to the log, and the client hears only that there was one."""
+    if isinstance(error, RequestError):
+        return error
+    logging.getLogger("ray.serve").error("A request failed", exc_info=error)
+    return GenerationError("The server failed on this request; its log has the details.")
 
 
 def first_line(error: BaseException) -> str:

@@ -45,6 +45,7 @@ class Replicas(Protocol):
     """All replicas of one model, and the queue in front of them."""
 
     card: ModelCard
+    max_batch: int
 
     def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
         """With `again`, the job was accepted before, and is not refused for a full queue."""
@@ -97,6 +98,10 @@ class Generation:
         """For limits that depend on the prompt's length."""
         limit = min(max_tokens, self.job.sampling.max_tokens or max_tokens)
         return self._with(max_tokens=limit)
+
+    def without_end(self, tokens: int) -> "Generation":
+        """Ban end tokens for so long. Unlike `min_tokens`, this lets stop strings stop."""
+        return self._with(min_tokens=tokens)
 
     def variant(self, number: int) -> "Generation":
         """Another answer to the same request; number 0 is this one."""

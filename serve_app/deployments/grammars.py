@@ -1,6 +1,7 @@
 """Compiles a replica's grammars, off the engine's thread."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,6 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.engine.grammar import Grammar
+from serve_app.text.grammars import STACK_BYTES
 from serve_app.text.vocabulary import grammar_tokenizer
 from serve_app.types import Job, ModelCard
 
@@ -18,6 +20,7 @@ class GrammarCompiler:
         self._card, self._tokenizers = card, RemoteTokenizers(tokenizer)
         self._tokenizer: LLTokenizer | None = None  # made when the first grammar comes
         self._making = asyncio.Lock()
+        threading.stack_size(STACK_BYTES)
         self._lane = ThreadPoolExecutor(2)
 
     async def compile(self, job: Job) -> Grammar:

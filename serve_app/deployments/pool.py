@@ -8,6 +8,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
+from serve_app.deployments.autoscaling import autoscaling_config
 from serve_app.deployments.status import deployment_status
 from serve_app.errors import OverloadedError, ReplicaLostError, UnavailableError, first_line
 from serve_app.types import Job, Progress
@@ -18,6 +19,8 @@ class ReplicaPool:
 
     def __init__(self, spec: ModelSpec, handle: DeploymentHandle[Any]) -> None:
         self.card, self._config = spec.card, spec.config
+        self.max_batch = spec.config.max_batch
+        self._least_replicas = autoscaling_config(spec.config).min_replicas or 1
         self._handle = handle
         self._generate: Any = handle.options(method_name="generate", stream=True)
         # As an actor call: Serve's quicker gRPC path refuses messages above 4 MiB.
@@ -26,7 +29,7 @@ class ReplicaPool:
 
     async def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
         # A burst counts as queued for a moment, though a replica has room for it.
-        room = max(0, self._config.max_batch - self._accepted)
+        room = max(0, self._least_replicas * self.max_batch - self._accepted)
         if self._queued >= self._config.max_queue + room and not again:
             raise OverloadedError(f"The queue of {self.card.name!r} is full; try again shortly.")
         large = job.media or job.sampling.score_prompt or len(job.prompt) > 500_000

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import pickle
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
@@ -14,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
 from serve_app.errors import RequestError, UnavailableError, first_line, naming_model
+from serve_app.text.grammars import STACK_BYTES
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
 from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 
@@ -26,6 +28,7 @@ class TokenizerReplica:
         # Imported here, so that the ingress never loads transformers and torch.
         from serve_app.text.encoder import Encoder
 
+        threading.stack_size(STACK_BYTES)
         self._encoders = {}
         for spec in specs:
             with naming_model(spec.card.name):

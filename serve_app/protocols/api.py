@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from serve_app.config import Config
-from serve_app.errors import GenerationError, RequestError
+from serve_app.errors import RequestError, for_client
 from serve_app.protocols.anthropic import messages
 from serve_app.protocols.openai import chat, completions, replies, responses, tokens
 from serve_app.protocols.sockets import exllama, textgen
@@ -90,14 +90,12 @@ def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitab
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)
-    headers = None
     if isinstance(error, HTTPException):
         problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
         problem.status, headers = error.status_code, error.headers
-    elif isinstance(error, RequestError):
-        problem, headers = error, {"Retry-After": "1"} if error.status in (429, 503) else None
     else:
-        problem = GenerationError("The server failed on this request; its log has the details.")
+        problem = for_client(error)
+        headers = {"Retry-After": "1"} if problem.status in (429, 503) else None
     is_anthropic = request.url.path.startswith("/v1/messages")
     body = messages.error_body(problem) if is_anthropic else replies.error_body(problem)
     return JSONResponse(body, problem.status, headers)

@@ -3,9 +3,11 @@
 import asyncio
 import codecs
 import json
+import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager
+from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic_core import from_json
@@ -13,12 +15,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serve_app.errors import RequestError, TooLargeError
+from serve_app.errors import RequestError, TooLargeError, for_client
 from serve_app.protocols.wire import Schema, validate
 
 Result = TypeVar("Result")
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES, MAX_OBJECTS = 16 << 20, 50_000
+_SMALL_BODY_BYTES = 32 << 10
 KEEP_ALIVE_S = 10.0
 
 
@@ -29,6 +32,15 @@ async def read_body(request: Request, schema: type[Schema]) -> Schema:
         raw += part
         if len(raw) > MAX_BODY_BYTES:
             raise TooLargeError(f"The request body is larger than {MAX_BODY_BYTES} bytes.")
+    if len(raw) < _SMALL_BODY_BYTES:
+        return _parse(raw, schema)
+    return await asyncio.to_thread(_parse, raw, schema)  # so that running streams go on
+
+
+def _parse(raw: bytearray, schema: type[Schema]) -> Schema:
+    # Inside a string, a quote would be escaped.
+    if next(islice(re.finditer(rb'\{\s*["}]', raw), MAX_OBJECTS, None), None):
+        raise TooLargeError(f"The request body has more than {MAX_OBJECTS} JSON objects.")
     try:
         data = from_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
@@ -83,7 +95,11 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with running(self._keep_alive(send)):
-            await while_connected(Request(scope, receive), self._pump(send))
+            try:
+                await while_connected(Request(scope, receive), self._pump(send))
+            except ClientDisconnect:
+                if not self._started:
+                    raise
         await send({"type": "http.response.body"})
 
     async def _pump(self, send: Send) -> None:
@@ -91,10 +107,10 @@ class EventStream(Response):
             async with aclosing(self._events):
                 async for text in self._events:
                     await self._write(send, text)
-        except RequestError as error:
+        except Exception as error:
             if not self._started:
                 raise
-            await self._write(send, self._on_error(error))
+            await self._write(send, self._on_error(for_client(error)))
 
     async def _keep_alive(self, send: Send) -> None:
         while True:

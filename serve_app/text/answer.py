@@ -53,16 +53,17 @@ class Answer:
             text = "" if token in sampling.stop_token_ids else self._decoder.push(token)
             self._length += len(text)
             self._reasoning_tokens += self._reader.thinking
-            self._reader.push(self._stops.push(text, len(self.tokens) > sampling.min_tokens), delta)
+            may_stop = len(self.tokens) > self._request.sampling.min_tokens
+            self._reader.push(self._stops.push(text, may_stop), delta)
             if self._stops.matched or self._reader.done:
                 delta.finish_reason = "stop"  # later tokens of this report are dropped, uncounted
                 break
         if delta.finish_reason:
             if not self._stops.matched:
                 self._reader.push(self._stops.flush() + self._decoder.flush(), delta)
-            self._reader.finish(delta)
             if self._stops.matched in self._request.sampling.stop:
                 delta.stop_string = self._stops.matched
+            self._reader.finish(delta)
         counts = len(self._job.prompt), len(self.tokens), self._cached_tokens
         delta.usage = Usage(*counts, self._reasoning_tokens)
         return delta

@@ -1,12 +1,12 @@
 """From a chat to token ids: its template, its tools and its images."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from serve_app.catalog import ModelSpec
 from serve_app.errors import RequestError, first_line
@@ -31,6 +31,8 @@ class ChatEncoder:
         self._spec, self._processor, self._tokenizer = spec, processor, tokenizer
         self.template = spec.chat_template or processor.chat_template or tokenizer.chat_template
         processor.chat_template = self.template
+        # A copy, since splitting special tokens flips a switch that other threads would see.
+        self._plain_tokenizer = tokenizer if self.template else copy.deepcopy(tokenizer)
         # Some models have one template for tools and another for the rest.
         text = (
             " ".join(self.template.values()) if isinstance(self.template, dict) else self.template
@@ -60,8 +62,6 @@ class ChatEncoder:
         if tools:
             names = [tool.name for tool in tools.offered]
             markup = Markup(self._format_name, names, tools.parallel, markup.reasons, opening)
-            if self._format_name == "react" and tools.choice == "auto" and not constraint:
-                stop.append(react.OBSERVATION)
         return Encoded(tokens, media, stop, grammar, markup)
 
     def _grammar(self, tools: Tools | None, constraint: Constraint | None) -> str | None:
@@ -119,7 +119,9 @@ class ChatEncoder:
                 return_tensors="np",
                 **options,
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except RequestError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
             problem = f"The model's chat template refused 'messages': {first_line(error)}"
             raise RequestError(problem, "messages") from None
         tokens = inputs.pop("input_ids")[0].tolist()
@@ -156,7 +158,7 @@ class ChatEncoder:
             text = messages[0]["content"]
         elif chat.add_generation_prompt and not chat.continue_final:
             text += "\n\nAssistant:"
-        return list(self._tokenizer.encode(text, split_special_tokens=True))
+        return list(self._plain_tokenizer.encode(text, split_special_tokens=True))
 
 
 def parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:

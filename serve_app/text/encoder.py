@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoProcessor, AutoTokenizer
 
 from serve_app.catalog import ModelSpec
-from serve_app.errors import RequestError, SetupError, context_overflow, first_line
+from serve_app.errors import SetupError, context_overflow, first_line
 from serve_app.text.chat import ChatEncoder, parts
 from serve_app.text.grammars import constraint_grammar
 from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
@@ -54,8 +54,6 @@ class Encoder:
             encoded = Encoded(
                 tokens, grammar=constraint_grammar(constraint) if constraint else None
             )
-        if encoded.grammar and self._pieces:
-            raise RequestError("This model's tokenizer cannot follow a schema or grammar.")
         return encoded
 
     def tokenize(self, text: Text) -> list[int]:
@@ -100,7 +98,10 @@ def _unstated_bos(folder: Path) -> dict[str, bool]:
 
 
 def _text_length(chat: Chat) -> int:
-    return sum(1 + len(part.get("text", "")) for m in chat.messages for part in parts(m))
+    texts = sum(1 + len(part.get("text", "")) for m in chat.messages for part in parts(m))
+    calls = [call["function"] for m in chat.messages for call in m.get("tool_calls", ())]
+    tools = chat.tools.offered if chat.tools and chat.tools.choice != "none" else ()
+    return texts + sum(len(str(item)) for item in (*calls, *tools))
 
 
 def _pieces(tokenizer: Any) -> list[bytes]:

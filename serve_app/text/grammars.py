@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, gbnf_to_lark
+from llguidance import LLMatcher, gbnf_to_lark, regex_to_lark
 
 from serve_app.errors import RequestError, first_line
 from serve_app.text.tools.formats import ToolFormat
 from serve_app.types import Constraint, Tool, Tools
 
-MAX_BYTES, MAX_DEPTH = 256 << 10, 64
+MAX_BYTES, MAX_DEPTH, MAX_RULES = 256 << 10, 64, 1000
+STACK_BYTES = 256 << 20  # for threads that compile: llguidance recurses along references
 # One way to space JSON: left free, small models write blank lines until their tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = r"/(.|\n)*/"
@@ -25,12 +26,12 @@ def constraint_grammar(constraint: Constraint) -> str:
     if constraint.kind == "choice":
         return _checked(f"start: {' | '.join(map(_quoted, value))}", field)
     if constraint.kind == "regex":
-        return _checked(LLMatcher.grammar_from_regex(value), field)
+        return _checked(f"start: /{regex_to_lark(value, 'dw')}/", field)
     try:
         lark = gbnf_to_lark.any_to_lark(value)
     except Exception as error:  # its parser has no error class of its own
         raise RequestError(f"Invalid '{field}': {first_line(error)}", field) from None
-    return _checked(LLMatcher.grammar_from_lark(lark), field)
+    return _checked(lark, field)
 
 
 def tools_grammar(
@@ -106,7 +107,11 @@ def _check_size(value: Any, field: str) -> None:
         raise RequestError(f"'{field}' is nested deeper than {MAX_DEPTH} levels.", field)
 
 
-def _checked(grammar: str, field: str) -> str:
+def _checked(lark: str, field: str) -> str:
+    if lark.count("$ref") + lark.count("\n") > MAX_RULES:
+        raise RequestError(f"'{field}' has more than {MAX_RULES} lines or references.", field)
+    # Forcing would work out all text that must follow, at every token, on the engine's thread.
+    grammar = LLMatcher.grammar_from_lark(lark + '\n%llguidance {"no_forcing": true}')
     if problem := LLMatcher.validate_grammar(grammar):
         raise RequestError(f"Invalid '{field}': {problem.splitlines()[0][:300]}", field)
     return grammar

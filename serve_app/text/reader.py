@@ -5,7 +5,7 @@ from collections.abc import Callable
 from serve_app.text.stops import StopFilter
 from serve_app.text.tools.formats import FORMATS
 from serve_app.text.tools.parser import CallParser
-from serve_app.text.tools.react import FINAL, THOUGHT
+from serve_app.text.tools.react import FINAL, OBSERVATION, THOUGHT
 from serve_app.types import Delta, Markup
 
 THINK, END_THINK = "<think>", "</think>"
@@ -18,8 +18,12 @@ class Reader:
         self._format = FORMATS[markup.tool_format] if markup.tool_format else None
         self._calls = self._format and CallParser(self._format, markup.tools, markup.parallel)
         self._openers = [THINK] if markup.reasons else []
+        self._text_ends = [self._format.opening] if self._format else []
+        self._call_ends: list[str] = []
         if markup.tool_format == "react":
             self._openers += [THOUGHT, FINAL]
+            self._text_ends.append(f"\n{FINAL} ")
+            self._call_ends.append(OBSERVATION)  # the model would go on to invent the result
         if self._format and self._format.bare:
             self._openers.append("{")
         self.markers = [THINK, END_THINK] * markup.reasons + [
@@ -34,7 +38,8 @@ class Reader:
 
     @property
     def done(self) -> bool:
-        return bool(self._calls and self._calls.done)
+        observed = self._state == self._in_calls and self._until.matched
+        return bool(self._calls and (self._calls.done or observed))
 
     @property
     def thinking(self) -> bool:
@@ -47,7 +52,11 @@ class Reader:
     def finish(self, delta: Delta) -> None:
         self.push("", delta)
         if self._calls and self._state == self._in_calls:
-            delta.calls += self._calls.finish()
+            self._held += (text := self._until.flush())
+            delta.calls += self._calls.push(text)
+            delta.calls += self._calls.finish(
+                delta.finish_reason != "stop" or bool(delta.stop_string)
+            )
             if self._calls.count:
                 if delta.finish_reason == "stop" and not self._calls.inside_call:
                     delta.finish_reason = "tool_calls"
@@ -71,7 +80,7 @@ class Reader:
         if opener is None:
             if not self._held or any(opener.startswith(start) for opener in self._openers):
                 return
-            self._enter(self._in_text, opening, self._held, delta)
+            self._enter(self._in_text, self._text_ends, self._held, delta)
         elif opener == "{":
             self._enter(self._in_calls, [], start, delta)
         else:
@@ -106,11 +115,16 @@ class Reader:
         shown = text.rstrip() if self._format else text
         delta.text += shown
         self._spaces = text[len(shown) :]
-        if opening := self._until.matched:
-            self._enter(self._in_calls, [], self._until.rest, delta)
-            self._held = opening + self._held
+        if not (found := self._until.matched):
+            return
+        if FINAL in found:
+            self._enter(self._in_text, [], f"\n{self._until.rest}", delta)
+        else:
+            self._enter(self._in_calls, self._call_ends, self._until.rest, delta)
+            self._held = found + self._held
 
     def _in_calls(self, text: str, delta: Delta) -> None:
         assert self._calls
-        self._held += text
-        delta.calls += self._calls.push(text)
+        if not self._until.matched:
+            self._held += (text := self._until.push(text))
+            delta.calls += self._calls.push(text)

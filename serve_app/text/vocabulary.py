@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from llguidance import LLTokenizer
+from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -65,6 +66,24 @@ def sentencepiece_bytes(spelling: str) -> bytes:
 
 def grammar_tokenizer(data: VocabularyData, size: int) -> LLTokenizer:
     """The vocabulary as llguidance wants it, for a model of `size` logits."""
-    assert isinstance(data.tokens, str), "the encoder refuses grammars for other tokenizers"
-    known = Tokenizer.from_str(data.tokens).get_vocab_size()
-    return LLTokenizer(data.tokens, max(size, known), data.end_token)
+    vocabulary = Vocabulary(data)
+    markers = {
+        token for text, token in vocabulary.added.items() if re.fullmatch(r"<.+>|\[.+\]", text)
+    }
+    pieces = [vocabulary.piece(token) for token in range(max([size - 1, *markers]) + 1)]
+    # A first byte of 0xFF keeps a token from matching as text.
+    hidden = markers | data.special | {token for token, piece in enumerate(pieces) if not piece}
+    tokens = [
+        b"\xff<%d>" % token if token in hidden else piece for token, piece in enumerate(pieces)
+    ]
+    return LLTokenizer(TokenizerWrapper(_Pieces(tokens, data.end_token or 0)))
+
+
+@dataclass
+class _Pieces:
+    tokens: list[bytes]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # llguidance tokenizes only to force text, which our grammars turn off

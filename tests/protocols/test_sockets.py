@@ -67,14 +67,25 @@ def test_textgen_defaults_and_json_prompts_on_one_connection(server):
         assert (server.model.prompt, server.model.jobs[-1].sampling.seed) == (" y z", 3)
 
 
+def test_textgen_keeps_its_prompt_and_its_stops(server):
+    server.model.script.append(" b STOP c")
+    options = {"max_new_tokens": 2048, "truncation_length": 2048, "ban_eos_token": True}
+    with server.socket("/api/v1/stream") as socket:
+        assert (
+            textgen(socket, {"prompt": "x y z", "stopping_strings": "STOP", **options})[0] == " b "
+        )
+    assert (server.model.prompt, server.model.jobs[-1].sampling.min_tokens) == ("x y z", 1200)
+
+
 def test_textgen_errors_end_the_answer_and_not_the_connection(server):
-    server.model.script += [" b", UnavailableError("It has gone."), " b"]
+    server.model.script += [" b", UnavailableError("It has gone."), " b", KeyError(), " b"]
     with server.socket("/api/v1/stream") as socket:
         assert "binary" in textgen(socket, b"a")[1]
         assert "at most" in textgen(socket, "a" * 3_000_000)[1]
         assert "'top_p'" in textgen(socket, {"prompt": "a", "top_p": 9})[1]
         assert "maximum context length" in textgen(socket, " a" * 1200)[1]
         assert textgen(socket, {"prompt": "a"}) == (" b", "It has gone.")
+        assert "its log has the details" in textgen(socket, {"prompt": "a"})[1]
         assert textgen(socket, {"prompt": "a"}) == (" b", None)
     with server.socket("/api/v1/stream?model=other") as socket:
         assert "'other' does not exist" in textgen(socket, "a")[1]

@@ -109,6 +109,12 @@ def test_a_call_of_an_unknown_tool_is_text(model, scripted):
     assert (calls_of(choice), choice.message.content, choice.finish_reason) == ([], text, "stop")
 
 
+def test_a_call_that_is_cut_off_is_not_reported_as_one(random):
+    options = {"model": "m", "messages": ASK, "tools": TOOLS[:1], "tool_choice": "required"}
+    [choice] = random.client.chat.completions.create(**options, stop=["Input", "city"]).choices
+    assert (choice.finish_reason, ("weather", "{}") in calls_of(choice)) == ("stop", False)
+
+
 def check_calls(choice):
     assert choice.finish_reason == "tool_calls"
     for name, arguments in calls_of(choice):

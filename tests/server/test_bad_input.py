@@ -63,6 +63,7 @@ def test_a_bad_field_is_named_before_any_stream(server, path, change, field):
         (b'{"prompt": "\xff"}', 400),
         (b'{"prompt": "\\ud800"}', 400),
         (b"[" * 100_000, 400),
+        (b"[" + b"{}," * 60_000 + b"0]", 413),
         (b" " * (17 << 20), 413),
     ],
     ids=lambda value: str(value)[:30],

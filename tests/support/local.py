@@ -35,6 +35,8 @@ class LocalTokenizers:
 class Scripted:
     """Answers with the texts in `script`, a token at a time. An exception there is raised."""
 
+    max_batch = 8
+
     def __init__(self, spec):
         self.card, self.script, self.jobs = spec.card, [], []
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer.folder())
@@ -53,6 +55,8 @@ class Scripted:
 
 
 class LocalEngine:
+    max_batch = 8
+
     def __init__(self, spec):
         self.card, self._engine = spec.card, load_engine(spec)
         self._tokenizer = grammar_tokenizer(Encoder(spec).vocabulary_data(), spec.card.vocabulary)

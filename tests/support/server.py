@@ -90,7 +90,7 @@ class Server(Clients):
                     return True
             time.sleep(0.5)
 
-        wait_for(ready, 300)
+        wait_for(ready, 600)
 
 
 @contextmanager

@@ -36,6 +36,9 @@ def read(format, *pieces):
         ),
         ("react", "Thought: hm\nAction: f\nAction Input: None\n", ("hm", "", [("f", "{}")])),
         ("react", "Thought: hm\nFinal Answer: 4", ("hm", "4", [])),
+        ("react", "Final Answer: x. Observation: y", ("", "x. Observation: y", [])),
+        ("react", "I see.\nFinal Answer: 4", ("", "I see.\n4", [])),
+        ("react", "Action: f\nObservation: a\nAction: f", ("", "", [("f", "{}")])),
         ("react", "Thought: it is 4", ("", "it is 4", [])),
     ],
 )
@@ -45,7 +48,14 @@ def test_what_models_really_write(format, text, want):
 
 FRAGMENTS = [
     *(" ", "\n", "a", "f", "{", "}", '"', "\\", ", ", "[", "<think>", "</think>", "<", "Thought:"),
-    *("Final Answer:", " f\nAction Input: ", '{"name": "f", "arguments": {', "f[ARGS]{", "Action:"),
+    *(
+        "Final Answer:",
+        " f\nAction Input: ",
+        '{"name": "f", "arguments": {',
+        "f[ARGS]{",
+        "Observation:",
+        "Action:",
+    ),
     *("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"),
 ]
 

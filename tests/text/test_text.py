@@ -8,6 +8,7 @@ from serve_app.text.answer import Answer
 from serve_app.text.decoder import IncrementalDecoder
 from serve_app.text.encoder import Encoder
 from serve_app.text.stops import StopFilter
+from serve_app.text.tools.react import without_tool_messages
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import Chat, Markup, Progress, Request, Text
 from tests.support.models import job, llama_style_tokenizer, spec_for
@@ -152,3 +153,14 @@ def test_a_tokenizer_written_in_python(smollm, tmp_path):
     encoder = Encoder(spec_for(smollm, tokenizer=str(tmp_path)))
     decoder = IncrementalDecoder(Vocabulary(encoder.vocabulary_data()), [], skip_special=True)
     assert "".join(map(decoder.push, encoder.encode(Text("é 你")).tokens)) == "é 你"
+
+
+def test_an_image_in_a_react_tool_result_stays_an_image():
+    image = {"type": "image", "url": "data:"}
+    results = [{"role": "tool", "content": content} for content in ("a", [image])]
+    [message] = without_tool_messages(results, [])
+    assert message["content"][-1] == image
+    assert (
+        "".join(part.get("text", "") for part in message["content"])
+        == "Observation: a\nObservation: "
+    )

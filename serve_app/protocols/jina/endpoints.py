@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, for_client
 from serve_app.protocols import wire
 from serve_app.protocols.cumulative import texts_so_far
 from serve_app.protocols.jina.wire import Frame, error_reply, read, text_reply
@@ -22,7 +22,10 @@ class _GenerationConfig(Wire):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **dict.fromkeys(["num_beams", "num_return_sequences", "typical_p", "guidance_scale"], (1,)),
         **dict.fromkeys(["no_repeat_ngram_size", "penalty_alpha", "min_length"], (0,)),
-        **dict.fromkeys(["epsilon_cutoff", "eta_cutoff"], (0,)),
+        **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size"], (0,)),
+        **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"], ()),
+        "encoder_repetition_penalty": (1,),
+        "token_healing": (False,),
         **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens"], ([],)),
         **dict.fromkeys(["force_words_ids", "sequence_bias"], ([],)),
         **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "max_time"], ()),
@@ -60,21 +63,22 @@ async def stream_doc(service: Service, frame: Frame) -> AsyncGenerator[Frame]:
                     yield text_reply(request_id, text)
         if endpoint == "/chat":
             yield text_reply(request_id, text)
-    except RequestError as error:
-        yield error_reply(request_id, error)
+    except Exception as error:
+        yield error_reply(request_id, for_client(error))
 
 
 async def _prepare(service: Service, document: _Document) -> Generation:
     conf = document.gen_conf
     card = service.card(conf.model)
     by_length = conf.max_new_tokens is None and conf.max_length is not None
+    usual = card.sampling_defaults.get("temperature") or 1.0  # a greedy model's is 0
+    temperature = usual if conf.temperature is None else conf.temperature
     sampling = wire.sampling(
         card,
         {} if by_length else {"max_tokens": _DEFAULT_MAX_TOKENS},
         **conf.model_dump(include={"top_p", "top_k", "min_p", "repetition_penalty"}),
         max_tokens=conf.max_new_tokens,
-        min_tokens=conf.min_new_tokens,
-        temperature=conf.temperature if conf.do_sample else 0,
+        temperature=temperature if conf.do_sample else 0,
         stop=conf.stop_strings,
         stop_token_ids=[conf.eos_token_id]
         if isinstance(conf.eos_token_id, int)
@@ -82,6 +86,7 @@ async def _prepare(service: Service, document: _Document) -> Generation:
     )
     chat = Chat([message.for_chat() for message in document.message])
     generation = await service.prepare(Request(card.name, chat, sampling))
+    generation = generation.without_end(conf.min_new_tokens or 0)
     if not by_length:
         return generation
     length = len(generation.job.prompt)

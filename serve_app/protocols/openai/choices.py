@@ -7,12 +7,11 @@ from contextlib import aclosing
 from serve_app.service import Generation
 from serve_app.types import Delta
 
-_AT_ONCE = 32  # so that one request cannot fill a model's queue
-
 
 async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, Delta]]:
     """Deltas as they come, each with its generation's index. One failure ends them all."""
-    arrivals: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(_AT_ONCE)
+    at_once = generations[0].replicas.max_batch  # so that one request cannot fill the queue
+    arrivals: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(at_once)
     waiting = iter(enumerate(generations))
 
     async def work() -> None:
@@ -24,7 +23,7 @@ async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[tuple[
         except Exception as error:
             await arrivals.put(error)
 
-    workers = [asyncio.create_task(work()) for _ in generations[:_AT_ONCE]]
+    workers = [asyncio.create_task(work()) for _ in generations[:at_once]]
     unfinished = len(generations)
     try:
         while unfinished:

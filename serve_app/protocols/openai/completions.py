@@ -22,6 +22,8 @@ def _as_prompts(value: Any) -> Any:
     if not isinstance(value, str | list):
         raise ValueError("it must be a text, a list of token ids, or a list of those")
     is_list = isinstance(value, list) and value and isinstance(value[0], str | list)
+    if is_list and len(value) > _MAX_CHOICES:
+        raise ValueError(f"it may have {_MAX_CHOICES} prompts at most")
     return {"<many>": value} if is_list else {"<one>": value}
 
 

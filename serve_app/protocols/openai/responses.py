@@ -1,6 +1,7 @@
 """POST /v1/responses, without stored state."""
 
 import itertools
+import json
 import time
 import uuid
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ class _Narrator:
             if choice.name
             else choice.mode,
             **body.model_dump(include={"instructions", "max_output_tokens", "metadata"}),
-            **body.model_dump(include={"tools", "parallel_tool_calls"}),
+            **json.loads(body.model_dump_json(include={"tools", "parallel_tool_calls"})),  # no NaN
         }
 
     def error_event(self, error: RequestError) -> Json:

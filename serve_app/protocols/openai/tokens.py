@@ -2,6 +2,7 @@
 
 import asyncio
 
+from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
 from serve_app.protocols.http import read_body
@@ -22,7 +23,7 @@ class _Text(Wire):
 
 class _Tokens(Wire):
     model: str | None = None
-    tokens: Items[int]
+    tokens: Items[int] = Field(max_length=1 << 18)
 
 
 async def tokenize(service: Service, http: HttpRequest) -> Json:

@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from serve_app.errors import OverloadedError, RequestError, TooLargeError
+from serve_app.errors import RequestError, TooLargeError
 from serve_app.protocols.http import running
 from serve_app.protocols.wire import Json
 
 MAX_FRAME_CHARACTERS = 2 << 20
-_MAX_WAITING = 64
+_MAX_WAITING = 256
 
 # Turns a message, or the reason why there is none, into frames. It reports its own errors.
 Responder = Callable[[str | RequestError], AsyncGenerator[Json]]
@@ -42,14 +42,10 @@ async def converse(socket: WebSocket, origins: Collection[str], respond: Respond
 async def _read(socket: WebSocket, waiting: asyncio.Queue[str | RequestError]) -> None:
     while (message := await socket.receive())["type"] != "websocket.disconnect":
         text = message.get("text")
-        if waiting.qsize() >= 64 * _MAX_WAITING:
-            await socket.close(1008, "Too many messages are waiting for their answers.")
-            return
         if waiting.qsize() >= _MAX_WAITING:
-            text = OverloadedError(
-                f"More than {_MAX_WAITING} messages are waiting for their answers."
-            )
-        elif text is None:
+            await socket.close(1008, f"More than {_MAX_WAITING} messages wait for their answers.")
+            return
+        if text is None:
             text = RequestError("A frame must be text, not binary.")
         elif len(text) > MAX_FRAME_CHARACTERS:
             text = TooLargeError(f"A frame may have {MAX_FRAME_CHARACTERS} characters at most.")

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import from_json
 
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, for_client
 from serve_app.protocols import wire
 from serve_app.protocols.cumulative import texts_so_far
 from serve_app.protocols.wire import Count, Json, Wire
@@ -49,8 +49,8 @@ async def respond(
         async with aclosing(_act(service, service.card(model), action, data)) as replies:
             async for reply in replies:
                 yield header | reply
-    except RequestError as error:
-        yield header | {"error": error.message}
+    except Exception as error:
+        yield header | {"error": for_client(error).message}
 
 
 def _parse(message: str | RequestError) -> Json:

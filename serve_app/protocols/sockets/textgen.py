@@ -6,13 +6,12 @@ from contextlib import aclosing, suppress
 from pydantic import Field
 from pydantic_core import from_json
 
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, for_client
 from serve_app.protocols import wire
 from serve_app.protocols.wire import Count, Json, Wire
 from serve_app.service import Generation, Service
 from serve_app.types import Request, Text
 
-_USUAL = {"temperature": 1.0, "top_p": 0.9}
 _TOTAL_TOKENS, _TOKENS_AFTER_LONG_PROMPT = 1000, 256
 
 
@@ -20,8 +19,8 @@ class _Prompt(Wire):
     prompt: str
     max_new_tokens: Count | None = None
     do_sample: bool = True
-    temperature: wire.Temperature | None = None
-    top_p: wire.Share | None = None
+    temperature: wire.Temperature = 1.0
+    top_p: wire.Share = 0.9
     top_k: wire.TopK | None = None
     repetition_penalty: wire.RepetitionPenalty | None = None
     seed: wire.Seed = -1
@@ -46,8 +45,8 @@ async def respond(
                 if delta.text:
                     yield {"event": "text_stream", "message_num": sent, "text": delta.text}
                     sent += 1
-    except RequestError as error:
-        ending = {"error": error.message}
+    except Exception as error:
+        ending = {"error": for_client(error).message}
     yield {"event": "stream_end", "message_num": sent, **ending}
 
 
@@ -63,21 +62,20 @@ async def _prepare(service: Service, model: str | None, prompt: _Prompt, echo: b
     card, keep_last = service.card(model), None
     if prompt.truncation_length:
         room = min(prompt.truncation_length, card.max_context)
-        keep_last = max(
-            1, room - (prompt.max_new_tokens or min(room // 2, _TOKENS_AFTER_LONG_PROMPT))
-        )
+        wanted = prompt.max_new_tokens or _TOKENS_AFTER_LONG_PROMPT
+        keep_last = max(1, room - wanted if wanted < room else room // 2)
     sampling = wire.sampling(
         card,
-        _USUAL,
         **prompt.model_dump(include={"top_p", "top_k", "repetition_penalty"}),
         max_tokens=prompt.max_new_tokens,
-        min_tokens=(prompt.max_new_tokens or card.max_context) if prompt.ban_eos_token else 0,
         temperature=prompt.temperature if prompt.do_sample else 0,
         seed=None if prompt.seed == -1 else prompt.seed,
         stop=prompt.stopping_strings,
     )
     text = Text(prompt.prompt, prompt.add_bos_token, keep_last)
     generation = await service.prepare(Request(card.name, text, sampling, echo))
+    if prompt.ban_eos_token:
+        generation = generation.without_end(card.max_context)
     if prompt.max_new_tokens is not None:
         return generation
     left = _TOTAL_TOKENS - len(generation.job.prompt)

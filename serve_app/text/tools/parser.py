@@ -47,9 +47,9 @@ class CallParser:
                 yield self._start(head[1])
             self._unread = self._unread[size:]
 
-    def finish(self) -> list[CallDelta]:
+    def finish(self, cut_short: bool) -> list[CallDelta]:
         """Calls in what is left: those with their arguments first, or with none."""
-        if self._between or self.done:
+        if self._between or self.done or self.inside_call or cut_short:
             return []
         found = [(name, value) for name, value in self._late_calls() if name in self._names]
         return [

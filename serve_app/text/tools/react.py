@@ -28,14 +28,14 @@ def without_tool_messages(
     plain: list[dict[str, Any]] = []
     for message in messages:
         if message["role"] == "tool":
-            observation = f"{OBSERVATION} {message['content']}"
+            observation = _joined(OBSERVATION, " ", message["content"])
             if plain and plain[-1].get("observes"):  # some templates insist that roles alternate
-                plain[-1]["content"] += f"\n{observation}"
+                plain[-1]["content"] = _joined(plain[-1]["content"], "\n", observation)
             else:
                 plain.append({"role": "user", "content": observation, "observes": True})
         elif calls := message.get("tool_calls"):
             thought = message["content"] or message.get("reasoning_content")
-            lines = [f"{THOUGHT} {thought}"] if thought else []
+            lines = [f"{THOUGHT} {thought}"] if isinstance(thought, str) else []
             lines += [_action(**call["function"]) for call in calls]
             plain.append({"role": "assistant", "content": "\n".join(lines)})
         else:
@@ -43,7 +43,7 @@ def without_tool_messages(
     if tools:
         # In the first message, whatever its role: not every template has a system role.
         instructions = _INSTRUCTIONS.format(tools="\n".join(map(_describe, tools)))
-        plain[0]["content"] = _joined(instructions, plain[0]["content"])
+        plain[0]["content"] = _joined(instructions, "\n\n", plain[0]["content"])
     return plain
 
 
@@ -56,7 +56,9 @@ def _describe(tool: Tool) -> str:
     return f"{tool.name}: {tool.description} Arguments: {schema}"
 
 
-def _joined(text: str, content: Any) -> Any:
-    if isinstance(content, str):
-        return f"{text}\n\n{content}"
-    return [{"type": "text", "text": f"{text}\n\n"}, *content]
+def _joined(*contents: Any) -> Any:
+    """One content from several, each a text or a list of parts."""
+    if all(isinstance(content, str) for content in contents):
+        return "".join(contents)
+    lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)
+    return [part for parts in lists for part in parts]
