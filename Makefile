@@ -1,8 +1,10 @@
 PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
+# The GPU targets install nothing, so that they also run where there is no network.
+GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: setup serve test lint bench
+.PHONY: setup serve test test-gpu lint bench bench-gpu
 
 setup: .venv/installed
 
@@ -17,6 +19,10 @@ serve: setup
 test: setup
 	$(BIN)/pytest
 
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU here")'
+	$(GPU_PYTHON) -m pytest tests/gpu
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,3 +31,6 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

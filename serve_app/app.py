@@ -10,6 +10,7 @@ from ray import serve
 from serve_app.catalog import ModelSpec, describe
 from serve_app.config import Config, parse_config
 from serve_app.deployments.autoscaling import autoscaling_config
+from serve_app.deployments.gpus import Cluster, assign_gpus, survey_cluster
 from serve_app.deployments.ingress import Ingress
 from serve_app.deployments.replica import ModelReplica
 from serve_app.deployments.tokenizer import TokenizerReplica
@@ -21,14 +22,18 @@ _DRAIN_S = 600.0  # Ray's 20 s would cut long streams when a replica is replaced
 
 def build_application(args: Mapping[str, Any]) -> serve.Application:
     try:
-        return bind(*describe_all(args))
+        return bind(*describe_all(args, survey_cluster()))
     except SetupError as error:
         logging.getLogger("ray.serve").error("tokenray: %s", error)
         raise
 
 
-def describe_all(args: Mapping[str, Any]) -> tuple[Config, list[ModelSpec]]:
+def describe_all(
+    args: Mapping[str, Any], cluster: Cluster | None = None
+) -> tuple[Config, list[ModelSpec]]:
     config = parse_config(args)
+    if cluster:
+        config = config.model_copy(update={"models": assign_gpus(config.models, cluster)})
     return config, [describe(model, config.runners) for model in config.models]
 
 

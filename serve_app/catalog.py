@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from serve_app.config import ModelConfig
 from serve_app.errors import SetupError, first_line, naming_model
 from serve_app.runners.registry import candidates
 from serve_app.types import ModelCard
 from serve_app.weights.checkpoint import Checkpoint, read_json
 from serve_app.weights.gptq import GptqSettings
 from serve_app.weights.lora import adapter_settings
+
+if TYPE_CHECKING:  # the engine also runs where pydantic is not installed
+    from serve_app.config import ModelConfig
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
@@ -20,7 +22,7 @@ _UNSTATED_CONTEXT = 2048  # for models with no limit of their own, such as BLOOM
 
 @dataclass(frozen=True)
 class ModelSpec:
-    config: ModelConfig
+    config: "ModelConfig"
     card: ModelCard
     checkpoint: Checkpoint
     tokenizer: Checkpoint
@@ -30,7 +32,7 @@ class ModelSpec:
     sees_images: bool
 
 
-def describe(config: ModelConfig, runners: Mapping[str, str] | None = None) -> ModelSpec:
+def describe(config: "ModelConfig", runners: Mapping[str, str] | None = None) -> ModelSpec:
     with naming_model(config.name):
         checkpoint = Checkpoint.locate(config.source, config.revision)
         folder = checkpoint.folder()
@@ -51,7 +53,7 @@ def describe(config: ModelConfig, runners: Mapping[str, str] | None = None) -> M
         )
 
 
-def _model_settings(folder: Path, config: ModelConfig) -> dict[str, Any]:
+def _model_settings(folder: Path, config: "ModelConfig") -> dict[str, Any]:
     """config.json, with the settings of its language model on top."""
     model = read_json(folder / "config.json")
     if "vocab_size" in model and "text_config" not in model and model.keys() & _CONTEXT_KEYS:
@@ -68,7 +70,7 @@ def _model_settings(folder: Path, config: ModelConfig) -> dict[str, Any]:
     return dict(settings | text)
 
 
-def _card(config: ModelConfig, model: dict[str, Any], generation: dict[str, Any]) -> ModelCard:
+def _card(config: "ModelConfig", model: dict[str, Any], generation: dict[str, Any]) -> ModelCard:
     limit = next((model[key] for key in _CONTEXT_KEYS if model.get(key)), None)
     if limit and (config.max_context or 0) > limit:
         raise SetupError(f"max_context is {config.max_context}, above its {limit}")

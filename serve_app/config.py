@@ -67,6 +67,7 @@ class ModelConfig(Section):
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
     quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] = "none"
     gpu: Annotated[NonNegativeFloat | None, Auto] = None
+    gpu_split: Annotated[Annotated[list[PositiveFloat], Field(min_length=2)] | None, Auto] = None
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"
     cpus: Annotated[NonNegativeFloat | None, Auto] = None
     threads: Annotated[PositiveInt | None, Auto] = None
@@ -81,8 +82,11 @@ class ModelConfig(Section):
         for key, amount in (("gpu", self.gpu), ("cpus", self.cpus)):
             if amount and amount > 1 and not amount.is_integer():
                 raise ValueError(f"{key} is {amount}, but above 1 it must be a whole number")
-        if (self.gpu or 0) > 1 and self.device != "cpu":
-            raise ValueError("a model cannot be split over GPUs; set 'gpu' to 1 or less")
+        if self.gpu_split and self.gpu != len(self.gpu_split):
+            count = len(self.gpu_split)
+            raise ValueError(f"gpu_split has {count} budgets, so it needs 'gpu: {count}'")
+        if self.gpu and self.device == "mps":
+            raise ValueError("'device: mps' reserves no GPU from Ray; leave 'gpu' out")
         if self.gpu == 0 and self.device == "cuda":
             raise ValueError("'device: cuda' needs a 'gpu' share above 0")
         return self

@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
+from serve_app.deployments.gpus import pin_to_assigned_gpus
 from serve_app.deployments.grammars import GrammarCompiler
 from serve_app.errors import naming_model
 from serve_app.types import Job, Progress
@@ -18,6 +19,7 @@ from serve_app.types import Job, Progress
 
 class ModelReplica:
     async def __init__(self, spec: ModelSpec, tokenizer: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+        gpu_ids = pin_to_assigned_gpus()
         # Imported here, so that only model replicas load the kernels.
         from serve_app.engine.loop import EngineLoop
         from serve_app.runners.loading import load_engine
@@ -26,13 +28,12 @@ class ModelReplica:
             engine = await asyncio.to_thread(load_engine, spec)
         self._loop = EngineLoop(engine)
         self._grammars = GrammarCompiler(spec.card, tokenizer)
-        context = ray.get_runtime_context()
         self._identity = {
             "id": serve.get_replica_context().replica_id.unique_id,
-            "node": context.get_node_id(),
+            "node": ray.get_runtime_context().get_node_id(),
             "pid": os.getpid(),
             "device": engine.runner.device,
-            "gpu_ids": context.get_accelerator_ids().get("GPU", []),
+            "gpu_ids": gpu_ids,
             "runner": engine.runner.name,
         }
 

@@ -8,12 +8,15 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from serve_app.engine.core import Engine
-from serve_app.engine.grammar import Grammar
 from serve_app.engine.sequence import Sequence
 from serve_app.errors import GenerationError
 from serve_app.types import Job, Progress
+
+if TYPE_CHECKING:  # the engine also runs where llguidance is not installed
+    from serve_app.engine.grammar import Grammar
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +54,7 @@ class EngineLoop:
         self._commands.put(None)
         self._thread.join()
 
-    async def stream(self, job: Job, grammar: Grammar | None = None) -> AsyncGenerator[Progress]:
+    async def stream(self, job: Job, grammar: "Grammar | None" = None) -> AsyncGenerator[Progress]:
         """Run a job. Closing the generator cancels it."""
         stream = _Stream()
         self._commands.put(partial(self._add, stream, job, grammar))
@@ -64,7 +67,7 @@ class EngineLoop:
         finally:
             self._commands.put(partial(self._cancel, stream))
 
-    def _add(self, stream: _Stream, job: Job, grammar: Grammar | None) -> None:
+    def _add(self, stream: _Stream, job: Job, grammar: "Grammar | None") -> None:
         stream.reported_at = time.monotonic()
         self._sequences[stream] = self.engine.add(job, grammar)
 

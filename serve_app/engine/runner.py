@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from serve_app.types import Job
 
 
@@ -31,9 +28,11 @@ class Runner(Protocol):
     max_step_tokens: int
     shares_blocks: bool  # False if blocks only count memory, and so hold no prefix to reuse
 
-    def forward(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
+    def forward(self, batch: Sequence[Chunk]) -> Any:
         """Cache the batch's keys and values, and return [logits asked for, vocabulary].
 
-        The caller may change the result, which is valid until the next call.
+        That is float32: a NumPy array on a CPU, and otherwise a tensor on the device. The caller
+        may change it, and it is valid until the next call. After a MemoryError, the engine tries
+        again with less.
         """
         ...

@@ -1,5 +1,10 @@
 """From logits to tokens. A draw depends only on (seed, position), so any replica repeats it."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,10 +18,45 @@ Logits = NDArray[np.float32]
 _MASK = 2**64 - 1
 
 
+@dataclass(slots=True)
+class Reading:
+    """What is wanted of one row of logits."""
+
+    row: int
+    sequence: Sequence
+    token: int | None  # None is to be chosen, and stays None if the logits allow no token
+    alternatives: int | None  # score the token, and list this many of the likeliest
+    score: Score | None = None
+
+
+class LogitsReader(Protocol):
+    def read(self, logits: Any, readings: list[Reading]) -> None:
+        """Fill in tokens and scores. There is a reading for each row. May change `logits`."""
+        ...
+
+
+class Change(IntEnum):
+    """In the order in which they apply. All but the repetition penalty are added."""
+
+    BIAS, REPETITION, FREQUENCY, MIN_TOKENS = range(4)
+
+
 class Sampler:
     def __init__(self, team: Team) -> None:
         self._team = team
         self._scratch = np.empty((0, 0, 0), np.float32)
+
+    def read(self, logits: Logits, readings: list[Reading]) -> None:
+        if due := [reading for reading in readings if reading.token is None]:
+            # Indexing copies the rows, which leaves the raw logits for the scores.
+            in_place = len(due) == len(logits) and all(r.alternatives is None for r in due)
+            rows = logits if in_place else logits[[reading.row for reading in due]]
+            tokens = self.choose(rows, [reading.sequence for reading in due])
+            for reading, token in zip(due, tokens, strict=True):
+                reading.token = token
+        for reading in readings:
+            if reading.token is not None and reading.alternatives is not None:
+                reading.score = score(logits[reading.row], reading.token, reading.alternatives)
 
     def choose(self, logits: Logits, sequences: list[Sequence]) -> list[int | None]:
         """The next token of each sequence, or None where none can be chosen. Changes `logits`."""
@@ -25,13 +65,14 @@ class Sampler:
         width = -(-logits.shape[1] // LANES) * LANES + LANES
         if self._scratch.shape[2] != width:
             self._scratch = np.empty((self._team.size, 2, width), np.float32)
-        choices = np.array([_choice(sequence) for sequence in sequences], CHOICE)
+        choices = np.array([draw_settings(sequence) for sequence in sequences], CHOICE)
         tokens = np.empty(len(sequences), np.int64)
         self._team.run(sample, logits, choices, self._scratch, tokens, alone=len(sequences) == 1)
         return [None if token == NO_TOKEN else token for token in tokens.tolist()]
 
 
-def _choice(sequence: Sequence) -> tuple[float, ...]:
+def draw_settings(sequence: Sequence) -> tuple[float, ...]:
+    """Temperature (0 is greedy), top_k (0 is off), top_p, min_p, and the number drawn."""
     params = sequence.sampling
     greedy = params.temperature < 1e-5 or params.top_p < 1e-8
     draw = uniform(params.seed or 0, len(sequence.tokens))
@@ -56,22 +97,31 @@ def _mix(state: int) -> int:
     return state ^ state >> 31
 
 
-def penalize(row: Logits, sequence: Sequence) -> None:
-    """Apply bias, penalties, `min_tokens` and any grammar.
+def adjustments(sequence: Sequence) -> Iterator[tuple[Change, Any, Any]]:
+    """Bias, penalties and `min_tokens`, each as tokens and their amounts.
 
     Only the repetition penalty counts the prompt.
     """
     params = sequence.sampling
-    if params.logit_bias:
-        row[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
-    if (penalty := params.repetition_penalty) != 1:
+    if bias := params.logit_bias:
+        yield Change.BIAS, list(bias), np.array(list(bias.values()), np.float32)
+    if params.repetition_penalty != 1:
         seen = np.array(sequence.tokens)[sequence.prompt_length * sequence.job.encoder_decoder :]
-        row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+        yield Change.REPETITION, seen, params.repetition_penalty
     if (params.frequency_penalty or params.presence_penalty) and sequence.generated:
         tokens, counts = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)
-        row[tokens] -= params.frequency_penalty * counts + params.presence_penalty
+        yield Change.FREQUENCY, tokens, -params.frequency_penalty * counts - params.presence_penalty
     if sequence.generated < params.min_tokens:
-        row[list(sequence.stop_tokens)] = -np.inf
+        yield Change.MIN_TOKENS, list(sequence.stop_tokens), -np.inf
+
+
+def penalize(row: Logits, sequence: Sequence) -> None:
+    """Apply the sequence's adjustments, and any grammar."""
+    for change, tokens, amount in adjustments(sequence):
+        if change == Change.REPETITION:
+            row[tokens] = np.where(row[tokens] > 0, row[tokens] / amount, row[tokens] * amount)
+        else:
+            row[tokens] += amount
     if sequence.grammar:
         np.putmask(row, ~sequence.grammar.allowed(len(row)), -np.inf)
 

@@ -46,6 +46,10 @@ class Scheduler:
         sequence.blocks, sequence.computed = [], 0
         sequence.runner_state.clear()
 
+    def preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_batch:
             return False
@@ -68,8 +72,7 @@ class Scheduler:
                 sequence.blocks += acquired[0]
                 continue
             youngest = self.running[-1]
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
+            self.preempt(youngest)
             if youngest is sequence:
                 return False
         return True

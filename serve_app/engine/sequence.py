@@ -2,14 +2,16 @@
 
 import hashlib
 from array import array
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from serve_app.engine.grammar import Grammar
 from serve_app.types import Job, Progress
+
+if TYPE_CHECKING:  # the engine also runs where llguidance is not installed
+    from serve_app.engine.grammar import Grammar
 
 
 class Sequence:
-    def __init__(self, job: Job, max_context: int, grammar: Grammar | None = None) -> None:
+    def __init__(self, job: Job, max_context: int, grammar: "Grammar | None" = None) -> None:
         self.job, self.sampling, self.grammar = job, job.sampling, grammar
         self.runner_state: dict[str, Any] = {}
         self.tokens = array("i", [*job.prompt, *job.generated])

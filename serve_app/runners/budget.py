@@ -3,23 +3,25 @@
 import math
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-from serve_app.config import ModelConfig
 from serve_app.errors import SetupError
+from serve_app.runners.gpu.plan import GIB
 from serve_app.weights.tensors import Tensors
 
-GIB = 1 << 30
+if TYPE_CHECKING:  # the engine also runs where pydantic is not installed
+    from serve_app.config import ModelConfig
 
 
-def thread_count(config: ModelConfig) -> int:
+def thread_count(config: "ModelConfig") -> int:
     if config.threads:
         return config.threads
     return math.ceil(config.cpus) if config.cpus else _usable_cores()
 
 
-def check_weights_fit(config: ModelConfig, tensors: Tensors, available: int) -> None:
+def check_weights_fit(config: "ModelConfig", tensors: Tensors, available: int) -> None:
     """Refuse a model before loading it would have the process killed."""
     needed = sum(path.stat().st_size for path in tensors.files)
     bytes_each = {"int4": 0.6, "int8": 1.1}.get(config.quantize) or {"float32": 4}.get(
@@ -34,14 +36,9 @@ def check_weights_fit(config: ModelConfig, tensors: Tensors, available: int) -> 
         )
 
 
-def kv_block_count(
-    config: ModelConfig, block_bytes: int, blocks_per_context: int, free: int | None = None
-) -> int:
-    """`free` is what a GPU has left for the cache."""
+def kv_block_count(config: "ModelConfig", block_bytes: int, blocks_per_context: int) -> int:
     if config.kv_cache_gb:
         budget = int(config.kv_cache_gb * GIB)
-    elif free is not None:
-        budget = free
     else:
         # Cached prefixes fill any budget in the end, so stay modest unless one context needs more.
         wanted = min(config.max_batch * blocks_per_context * block_bytes, 4 * GIB)

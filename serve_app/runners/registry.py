@@ -3,9 +3,12 @@
 import pkgutil
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from typing import TYPE_CHECKING
 
-from serve_app.config import ModelConfig
 from serve_app.errors import SetupError, first_line
+
+if TYPE_CHECKING:  # the engine also runs where pydantic is not installed
+    from serve_app.config import ModelConfig
 
 # Fastest first. Named, not imported, since the last two bring torch with them.
 BUILT_IN = {
@@ -15,7 +18,7 @@ BUILT_IN = {
 }
 
 
-def candidates(model: ModelConfig, registered: Mapping[str, str]) -> list[str]:
+def candidates(model: "ModelConfig", registered: Mapping[str, str]) -> list[str]:
     """The runners to try, in order. Of the texts that the model's name has, the longest wins."""
     if model.runner:
         if model.runner.lower() in BUILT_IN:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from serve_app.catalog import ModelSpec
-from serve_app.config import ModelConfig
 from serve_app.kernels.cpu.team import Team
 from serve_app.runners.budget import thread_count
 from serve_app.types import ModelCard
@@ -13,10 +12,13 @@ from serve_app.weights.gptq import GptqSettings, is_gptq
 from serve_app.weights.lora import Adapter, read_adapter
 from serve_app.weights.tensors import Tensors
 
+if TYPE_CHECKING:  # the engine also runs where pydantic is not installed
+    from serve_app.config import ModelConfig
+
 
 @dataclass(frozen=True)
 class Source:
-    config: ModelConfig
+    config: "ModelConfig"
     card: ModelCard
     folder: Path
     tensors: Tensors
@@ -41,4 +43,5 @@ class Source:
 
     @property
     def step_tokens(self) -> int:
-        return max(128, 2 * self.config.max_batch)
+        least = 1024 if self.config.compute_device == "cuda" else 128
+        return max(least, 2 * self.config.max_batch)

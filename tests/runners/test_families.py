@@ -7,8 +7,7 @@ import transformers
 
 from serve_app.engine.sampler import Sampler
 from serve_app.errors import SetupError
-from serve_app.runners.paged import attention, checks
-from serve_app.runners.paged.runner import PagedRunner
+from serve_app.runners.paged import checks
 from serve_app.weights.checkpoint import Checkpoint
 from tests.support.models import (
     engine_for,
@@ -75,16 +74,6 @@ def test_runner_can_be_chosen(family, runner, tmp_path):
     [again] = finish(engine, job(PROMPTS[0], max_tokens=12))
     assert again.cached_tokens == {"paged": 144, "generic": 0}[runner]
     assert again.tokens == greedy_reference(model, PROMPTS[0], 12)
-
-
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
-def test_the_torch_attention_that_gpus_use(family, tmp_path, monkeypatch):
-    def backend(runner, shape):
-        return attention.TorchBackend(runner.source, shape, runner.like, free=1 << 22)
-
-    monkeypatch.setattr(PagedRunner, "make_backend", backend)
-    model = tiny_model(tmp_path, family, **FAMILIES[family][1])
-    check_greedy(model, engine_for(tmp_path, runner="paged"))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom", "mamba"])

@@ -1,16 +1,17 @@
 """The generic runner: sequences take turns, each with the model's own cache."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
 from serve_app.engine.runner import Chunk
-from serve_app.errors import SetupError, first_line
+from serve_app.engine.transfer import raising_memory_error
+from serve_app.errors import SetupError, UnsupportedError, first_line
 from serve_app.runners.budget import kv_block_count
 from serve_app.runners.generic.decoding import Decoding
+from serve_app.runners.gpu.plan import Usage, count_blocks
 from serve_app.runners.hf.base import TransformersRunner
 from serve_app.runners.source import Source
 
@@ -27,18 +28,22 @@ class GenericRunner(TransformersRunner):
         self.model.generation_config = transformers.GenerationConfig(**kept)
         if source.card.encoder_decoder:
             self.max_context *= 2
-        per_context = -(-self.max_context // self.block_size)
-        free = self.free_gpu_memory()
-        self.block_count = kv_block_count(source.config, self._block_bytes(), per_context, free)
+        self.block_count = self._count_blocks()
         try:
             self._takes_chunks = self._can_take_chunks()
         except Exception as error:  # transformers raises many kinds
             raise SetupError(f"transformers cannot run it: {first_line(error)}") from error
 
+    def check_config(self) -> None:
+        if self.gpus and len(self.gpus.devices) > 1:
+            raise UnsupportedError("only models that the paged runner serves can span GPUs")
+
     @torch.inference_mode()
-    def forward(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
-        rows = [row.float().cpu() for chunk in batch for row in self._advance(chunk)]
-        return torch.stack(rows).numpy() if rows else np.empty((0, 0), np.float32)
+    @raising_memory_error()
+    def forward(self, batch: Sequence[Chunk]) -> Any:
+        rows = [row.float() for chunk in batch for row in self._advance(chunk)]
+        logits = torch.stack(rows) if rows else torch.empty(0, 0)
+        return logits if self.gpus else logits.numpy()
 
     def _advance(self, chunk: Chunk) -> list[torch.Tensor]:
         job, state = chunk.job, chunk.state
@@ -79,6 +84,17 @@ class GenericRunner(TransformersRunner):
         exact = self.like.dtype == torch.float32 and not self.source.quantized
         error = (pieces.logits[-1] - whole).norm() / whole.norm()
         return bool(error < (1e-4 if exact else 2e-2))
+
+    def _count_blocks(self) -> int:
+        config, block = self.source.config, self._block_bytes()
+        if self.device != "cuda" or not self.gpus:
+            return kv_block_count(config, block, -(-self.max_context // self.block_size))
+        prompt = [0] * min(self.max_step_tokens, self.source.card.max_context - 1)
+        [weights] = self.gpus.held()
+        with torch.inference_mode(), raising_memory_error():
+            [peak] = self.gpus.peak(lambda: Decoding(self.model, prompt, {}, 1))
+        usage = Usage(self.gpus.limits[0], weights, peak - weights, block)
+        return count_blocks([usage], config.kv_cache_gb, least=1)
 
     def _block_bytes(self) -> int:
         """An estimate, which bounds how many tokens the sequences' own caches hold together."""

@@ -8,9 +8,12 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from serve_app.engine.transfer import raising_memory_error
 from serve_app.errors import SetupError, first_line
 from serve_app.kernels.cpu.matrix import BITS, Matrix
-from serve_app.runners.budget import check_weights_fit
+from serve_app.runners.gpu import devices
+from serve_app.runners.gpu.checks import use_gptq_kernel
+from serve_app.runners.gpu.placement import place_model
 from serve_app.runners.hf.gptq import load_gptq
 from serve_app.runners.hf.linear import KernelLinear, UnpackingLinear
 from serve_app.runners.hf.lora import Adapters
@@ -18,24 +21,23 @@ from serve_app.runners.packing import Packer
 from serve_app.runners.source import Source
 from serve_app.weights.arrays import to_numpy
 
-_GPU_HEADROOM = 0.15  # of a share, for activations and CUDA's own memory
-
 
 class TransformersRunner:
     """On a CPU the model computes in float32, with our kernels for its linear layers."""
 
     block_size = 16
 
+    @raising_memory_error()
     def __init__(self, source: Source) -> None:
         transformers.utils.logging.disable_progress_bar()
         self.source, self.device = source, source.config.compute_device
         self.max_context, self.max_step_tokens = source.card.max_context, source.step_tokens
+        self.gpus = None if self.device == "cpu" else devices.open_gpus(source.config)
         try:
             self.config = self.load_config(source.folder)
             self.check_config()
-            self.like = torch.empty(0, dtype=self._compute_type(), device=self.device)
-            if free := self.free_gpu_memory():
-                check_weights_fit(source.config, source.tensors, free)
+            home = self.gpus.devices[0] if self.gpus else "cpu"
+            self.like = torch.empty(0, dtype=self._compute_type(), device=home)
             self.model = self.load_model(source.folder).eval().requires_grad_(False)
         except SetupError:
             raise
@@ -79,26 +81,14 @@ class TransformersRunner:
     def check_config(self) -> None:
         """Raise UnsupportedError if `self.config` shows that this runner cannot serve the model."""
 
-    def free_gpu_memory(self) -> int | None:
-        if self.device != "cuda":
-            return None
-        share = self.source.config.gpu_share * torch.cuda.mem_get_info()[1]
-        return int(share * (1 - _GPU_HEADROOM)) - torch.cuda.memory_allocated()
-
     def _compute_type(self) -> torch.dtype:
-        if self.device == "cpu":
+        if not self.gpus:
             return torch.float32
-        if not getattr(torch, self.device).is_available():
-            raise SetupError(f"torch finds no {self.device} device here; set 'device: cpu'")
         asked = self.source.config.dtype
         dtype: torch.dtype = (
             self.config.dtype or torch.float16 if asked == "auto" else getattr(torch, asked)
         )
-        if dtype == torch.bfloat16 and self.device == "cuda":
-            return (
-                dtype if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-            )
-        return dtype
+        return torch.float16 if dtype == torch.bfloat16 and not self.gpus.has_bfloat16 else dtype
 
     def _wrap(self, matrix: Matrix, outputs: int, inputs: int) -> nn.Module:
         if self.device == "cpu":
@@ -131,8 +121,11 @@ class TransformersRunner:
             for parameter in module.parameters(recurse=False):
                 if parameter.is_floating_point():
                     parameter.data = parameter.data.to(self.like.dtype)
-        self.model.to(self.device)
-        if self.device == "cpu":
+        if self.gpus:
+            place_model(self.model, self.gpus, self.source.config.gpu_split)
+            if self.gpus.has_triton:
+                use_gptq_kernel(self.model)
+        else:
             # torch's idle threads spin against ours, so it gets them only for work such as experts.
             experts = any(p.dim() == 3 and p.numel() > 1 << 20 for p in self.model.parameters())
             torch.set_num_threads(self.source.team.size if experts else 1)

@@ -37,7 +37,11 @@ def load_gptq(
         for ours, theirs in match_names(tensors, state).items()
     }
     # Tied names share one tensor: the last one's, the head's, as in auto-gptq.
-    twins = {id(state[name]): tensor for name, tensor in loaded.items()}
+    # And one parameter, or moving them to a GPU would make two copies.
+    twins = {
+        id(state[name]): nn.Parameter(t, False) if isinstance(state[name], nn.Parameter) else t
+        for name, t in loaded.items()
+    }
     loaded = {name: twins.get(id(tensor), tensor) for name, tensor in state.items()}
     for name, tensor in loaded.items():
         if tensor.is_meta:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from serve_app.kernels import reference
 from serve_app.kernels.cpu.linear import linear
 from serve_app.kernels.cpu.matrix import BITS, Matrix
 from serve_app.kernels.cpu.team import Team
@@ -67,34 +68,43 @@ class KernelLinear(PackedLinear):
 
 
 class UnpackingLinear(PackedLinear):
-    """Quantized weights on any torch device. Only the layer in use is ever unpacked."""
+    """Quantized weights for any torch device. They start on the CPU, and move with the model."""
+
+    words: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor
+    order: torch.Tensor | None
 
     def __init__(self, matrix: Matrix, outputs: int, inputs: int, like: torch.Tensor) -> None:
-        super().__init__(outputs, inputs, torch.tensor(matrix.bias[:outputs]).to(like))
-        self._bits, self._group = BITS[matrix.format], matrix.group
+        bias = torch.tensor(matrix.bias[:outputs], dtype=like.dtype)
+        super().__init__(outputs, inputs, nn.Buffer(bias, persistent=False))
+        self.bits, self.group = BITS[matrix.format], matrix.group
+        self.multiply = reference.multiply  # or the CUDA kernel, once it has been checked
+        tiled = {
+            "words": matrix.weights.view(np.int32),
+            "scales": matrix.groups["scale"],
+            "zeros": matrix.groups["zero"],
+        }
+        for name, tiles in tiled.items():
+            by_output = tiles.swapaxes(0, 1).reshape(-1, matrix.rows)[:, :outputs].copy()
+            self.register_buffer(name, torch.from_numpy(by_output), persistent=False)
+        order = None if matrix.order is None else torch.tensor(matrix.order)
+        if order is None and matrix.columns != inputs:
+            order = torch.arange(matrix.columns) % inputs  # padding's weights are 0
+        self.register_buffer("order", order, persistent=False)
 
-        def by_row(tiles: Any) -> torch.Tensor:
-            return torch.tensor(tiles.swapaxes(1, 2).reshape(matrix.rows, -1)[:outputs].copy())
-
-        self._codes = by_row(matrix.weights.view(np.int32)).view(torch.uint8).to(like.device)
-        self._scales = by_row(matrix.groups["scale"]).to(like.device)
-        self._zeros = by_row(matrix.groups["zero"]).to(like.device)
-        order = np.arange(matrix.columns) % inputs if matrix.order is None else matrix.order
-        self._order = torch.tensor(order, device=like.device).long()
+    @property
+    def packed(self) -> reference.PackedWeight:
+        tensors = self.words, self.scales, self.zeros, self.order
+        return reference.PackedWeight(*tensors, self.bits, self.group)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(x[..., self._order], self._in_own_order(), self.bias)
+        out = self.multiply(x.reshape(-1, self.in_features), self.packed, self.bias)
+        return out.view(*x.shape[:-1], self.out_features)
 
     def unpack(self) -> torch.Tensor:
-        weight = self.bias.new_zeros(self.out_features, self.in_features)
-        return weight.index_add_(1, self._order, self._in_own_order())
-
-    def _in_own_order(self) -> torch.Tensor:
-        codes, dtype = self._codes, self.bias.dtype
-        if self._bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        scales, zeros = (
-            part.to(dtype).repeat_interleave(self._group, 1)[:, : codes.shape[1]]
-            for part in (self._scales, self._zeros)
-        )
-        return (codes.to(dtype) - zeros) * scales
+        columns = torch.cat([*reference.unpacked_pieces(self.packed, self.bias.dtype)], 1).T
+        if self.order is None:
+            return columns
+        weight = columns.new_zeros(self.out_features, self.in_features)
+        return weight.index_add_(1, self.order, columns)

@@ -17,13 +17,14 @@ class Adapters:
         self, model: nn.Module, adapters: Mapping[str, Adapter], like: torch.Tensor
     ) -> None:
         self.rows: dict[str, Any] = {}  # for the next forward pass: which rows each adapter has
-        modules = dict(model.named_modules())
+        modules: dict[str, Any] = dict(model.named_modules())
         by_module: dict[str, dict[str, list[torch.Tensor]]] = {}
         for adapter_name, adapter in adapters.items():
             ours = {theirs: name for name, theirs in match_names(adapter, modules).items()}
             for name, pair in adapter.items():
                 check_fit(name, pair, linear_shape(modules[ours[name]]) if name in ours else None)
-                matrices = [torch.from_numpy(matrix).to(like).T for matrix in pair]
+                device = modules[ours[name]].weight.device
+                matrices = [torch.from_numpy(matrix).to(device, like.dtype).T for matrix in pair]
                 by_module.setdefault(ours[name], {})[adapter_name] = matrices
         for name, pairs in by_module.items():
             modules[name].register_forward_hook(partial(self._add, pairs))
@@ -34,5 +35,7 @@ class Adapters:
         x, flat = args[0].flatten(0, -2), out.flatten(0, -2)
         for name, rows in self.rows.items():
             if name in pairs:
+                if isinstance(rows, torch.Tensor):
+                    rows = rows.to(x.device)
                 flat[rows] += x[rows] @ pairs[name][0] @ pairs[name][1]
         return flat.view_as(out)

@@ -1,6 +1,5 @@
 """Our attention, as transformers calls it: one row of tokens that holds many sequences."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,11 +7,9 @@ import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from serve_app.engine.runner import Chunk
 from serve_app.errors import UnsupportedError
 from serve_app.kernels.cpu.emit import LANES
-from serve_app.kernels.cpu.paged import Step, paged_attention
-from serve_app.runners.budget import kv_block_count
+from serve_app.kernels.cpu.paged import paged_attention
 from serve_app.runners.cpu_cache import NO_WINDOW, AttentionShape, make_cache
 from serve_app.runners.source import Source
 
@@ -36,8 +33,7 @@ class Pass:
     """One forward pass. It reaches each attention layer among the model's keyword arguments."""
 
     backend: Backend
-    batch: Sequence[Chunk]
-    step: Step
+    step: Any  # the batch, in the form that the backend takes
     layer: int = 0
 
 
@@ -76,39 +72,3 @@ class KernelBackend:
         arguments = call.step, call.layer, np.ascontiguousarray(qkv), scale, window, out
         self._team.run(paged_attention, self._cache, *arguments)
         return torch.from_numpy(out.reshape(query.shape))
-
-
-class TorchBackend:
-    """Plain torch, for any device."""
-
-    block_size = 16
-
-    def __init__(
-        self, source: Source, shape: AttentionShape, like: Tensor, free: int | None
-    ) -> None:
-        block = (self.block_size, shape.kv_heads, shape.head_dim)
-        block_bytes = shape.layers * 2 * int(np.prod(block)) * like.element_size()
-        per_context = -(-source.card.max_context // self.block_size)
-        self.block_count = kv_block_count(source.config, block_bytes, per_context, free)
-        self._cache = like.new_empty(shape.layers, 2, self.block_count, *block)
-
-    def attend(
-        self, call: Pass, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
-    ) -> Tensor:
-        step, cache = call.step, self._cache[call.layer]
-        pages, slots = np.divmod(step.positions, self.block_size)
-        cache[:, step.tables[step.sequences, pages], slots] = torch.stack([key, value])
-        results = []
-        for chunk, queries in zip(
-            call.batch, torch.split(query, [len(c.tokens) for c in call.batch]), strict=True
-        ):
-            end = chunk.start + len(queries)
-            keys, values = cache[:, list(chunk.blocks)].flatten(1, 2)[:, :end].transpose(1, 2)
-            positions = torch.arange(end, device=query.device)
-            distance = positions[chunk.start :, None] - positions
-            visible = (distance >= 0) & (distance < window)
-            result = torch.nn.functional.scaled_dot_product_attention(
-                queries.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-            )
-            results.append(result.transpose(0, 1))
-        return torch.cat(results)

@@ -44,13 +44,15 @@ class Survey:
 
     def __init__(self) -> None:
         self._shapes: set[tuple[int, ...]] = set()
-        self._windows: list[int] = []
+        self.windows: list[int] = []  # of each layer
+        self.devices: list[torch.device] = []
 
     def attend(
         self, call: Pass, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     ) -> Tensor:
         self._shapes |= {(query.shape[1], *tensor.shape[1:]) for tensor in (key, value)}
-        self._windows.append(window)
+        self.windows.append(window)
+        self.devices.append(query.device)
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     def shape(self, config: Any, max_context: int) -> AttentionShape:
@@ -58,11 +60,11 @@ class Survey:
             raise UnsupportedError("its attention cannot be replaced, or differs between layers")
         if 0 < (getattr(config, "sliding_window", None) or 0) < max_context:
             kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(
-                self._windows
+                self.windows
             )
-            if [w != NO_WINDOW for w in self._windows] != [k == "sliding_attention" for k in kinds]:
+            if [w != NO_WINDOW for w in self.windows] != [k == "sliding_attention" for k in kinds]:
                 raise UnsupportedError("its sliding window is known only to its masks")
-        return AttentionShape(len(self._windows), *self._shapes.pop())
+        return AttentionShape(len(self.windows), *self._shapes.pop())
 
 
 class Probe:
@@ -90,7 +92,8 @@ class Probe:
             logits = self._replay(
                 forward, [other, probe_chunk(self._tokens[start:end], start)], tolerance
             )
-            _check_close(torch.tensor(logits[end - start :]), self._logits[start:end], tolerance)
+            rows = torch.as_tensor(logits[end - start :]).cpu()
+            _check_close(rows, self._logits[start:end], tolerance)
 
     def _replay(
         self, forward: Callable[[list[Chunk]], Any], batch: list[Chunk], tolerance: float

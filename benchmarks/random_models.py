@@ -1,0 +1,105 @@
+"""Checkpoints of real shapes with random weights, and engines for them that need no pydantic."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from serve_app.catalog import describe
+from serve_app.engine.core import Engine
+from serve_app.runners.loading import load_engine
+
+_LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "tie_word_embeddings": False}
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-8b": _LLAMA | {
+        "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
+        "num_hidden_layers": 32, "vocab_size": 128256, "max_position_embeddings": 8192,
+    },
+    "llama-70b": _LLAMA | {
+        "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64,
+        "num_hidden_layers": 80, "vocab_size": 32000, "max_position_embeddings": 4096,
+    },
+    "bigcode-15b": {
+        "model_type": "gpt_bigcode", "n_embd": 6144, "n_head": 48, "n_layer": 40,
+        "vocab_size": 49153, "n_positions": 8192, "bos_token_id": 0, "eos_token_id": 0,
+    },
+    "llama-tiny": _LLAMA | {
+        "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4,
+        "num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 331,
+        "max_position_embeddings": 256,
+    },
+    "bigcode-tiny": {
+        "model_type": "gpt_bigcode", "n_embd": 128, "n_head": 4, "n_layer": 2, "n_inner": 128,
+        "vocab_size": 331, "n_positions": 256, "bos_token_id": 0, "eos_token_id": 0,
+    },
+}  # fmt: skip
+GROUP = 128
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The part of `ModelConfig` that an engine reads, for one CUDA GPU."""
+
+    source: str
+    name: str = "random"
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    trust_remote_code: bool = False
+    runner: str | None = None
+    adapters: dict[str, str] = field(default_factory=dict)
+    dtype: str = "auto"
+    quantize: str = "none"
+    gpu_share: float = 1.0
+    gpu_split: list[float] | None = None
+    compute_device: str = "cuda"
+    cpus: float | None = None
+    threads: int | None = None
+    max_context: int | None = None
+    kv_cache_gb: float | None = None
+    max_batch: int = 32
+
+
+def gpu_engine(folder: Path, **settings: Any) -> Engine:
+    return load_engine(describe(cast(Any, Settings(str(folder), **settings))))
+
+
+def random_model(shape: str, dtype: torch.dtype, device: str, **changes: Any) -> Any:
+    config = transformers.AutoConfig.for_model(**SHAPES[shape] | changes)
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    return model.eval().requires_grad_(False)
+
+
+def save_model(model: Any, folder: Path, four_bits: bool = False) -> None:
+    """With `four_bits`, as act-order GPTQ; the model's weights then change to what that holds."""
+    tensors = dict(model.named_parameters())
+    for name, module in model.named_modules():
+        if four_bits and isinstance(module, torch.nn.Linear) and name != "lm_head":
+            parts = _make_gptq(tensors.pop(f"{name}.weight"))
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+    model.config.save_pretrained(folder)
+    save_file({name: t.cpu() for name, t in tensors.items()}, folder / "model.safetensors")
+    if four_bits:
+        settings = {"bits": 4, "group_size": GROUP, "desc_act": True}
+        (folder / "quantize_config.json").write_text(json.dumps(settings))
+
+
+def _make_gptq(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    (outputs, inputs), device = weight.shape, weight.device
+    codes = torch.randint(1, 16, (inputs, outputs), dtype=torch.int32, device=device)
+    groups = torch.randperm(inputs, device=device) // GROUP
+    scales = ((torch.rand(inputs // GROUP, outputs, device=device) + 1) / 300).half()
+    weight.copy_(((codes - 8) * scales[groups].float()).T)
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=device)[:, None]
+    return {
+        "qweight": (codes.view(-1, 8, outputs) << shifts).sum(1, dtype=torch.int32),
+        "qzeros": torch.full((inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32),
+        "scales": scales,
+        "g_idx": groups.int(),
+    }

@@ -1,0 +1,81 @@
+"""What each CUDA kernel computes, in plain torch. MPS runs this, and so does a GPU on a mismatch.
+
+A layer's cache is [2, blocks, block size, KV heads, head_dim]: keys, then values.
+Queries, keys, values and attention's result are [tokens, heads, head_dim].
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_PIECE = 1 << 24  # weights that are unpacked at once
+
+
+class Layout(NamedTuple):
+    """Where a step's tokens belong. The tensors are int32."""
+
+    positions: Tensor  # [tokens]
+    sequences: Tensor  # [tokens]: each one's row of `tables`
+    slots: Tensor  # [tokens]: block * block size + place in the block
+    tables: Tensor  # [sequences, blocks], in order of position
+    runs: Tensor  # [runs, 2]: the first token and the count of a few tokens of one sequence
+    run_tokens: int  # no run is longer
+    spans: list[tuple[int, int]]  # each sequence's first position and token count, for the host
+
+
+class PackedWeight(NamedTuple):
+    """weight[output, order[i]] = scales[g, output] * (code[i, output] - zeros[g, output]).
+
+    Here g = i // group. Each word holds consecutive codes from its low bits up, as in GPTQ.
+    """
+
+    words: Tensor  # int32 [columns * bits / 32, outputs]; columns are a multiple of 32
+    scales: Tensor  # float16 [groups, outputs]
+    zeros: Tensor  # uint8 [groups, outputs]
+    order: Tensor | None  # [columns], or None if column i is input i
+    bits: int  # 4 or 8
+    group: int  # 32 times a power of two
+
+
+def write_kv(cache: Tensor, key: Tensor, value: Tensor, layout: Layout) -> None:
+    cache.flatten(1, 2)[:, layout.slots] = torch.stack([key, value])
+
+
+def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int) -> Tensor:
+    """Each token attends to itself and the `window - 1` positions before it."""
+    results = []
+    parts = torch.split(query, [count for _, count in layout.spans])
+    for table, (start, count), queries in zip(layout.tables, layout.spans, parts, strict=True):
+        end = start + count
+        blocks = table[: -(-end // cache.shape[2])]
+        keys, values = cache[:, blocks].flatten(1, 2)[:, :end].transpose(1, 2)
+        positions = torch.arange(end, device=query.device)
+        distance = positions[start:, None] - positions
+        visible = (distance >= 0) & (distance < window)
+        result = functional.scaled_dot_product_attention(
+            queries.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+        )
+        results.append(result.transpose(0, 1))
+    return torch.cat(results)
+
+
+def multiply(x: Tensor, weight: PackedWeight, bias: Tensor) -> Tensor:
+    """[rows, inputs] to [rows, outputs]."""
+    if weight.order is not None:
+        x = x.index_select(1, weight.order)
+    return torch.cat([x @ piece for piece in unpacked_pieces(weight, x.dtype)], 1) + bias
+
+
+def unpacked_pieces(weight: PackedWeight, dtype: torch.dtype) -> Iterator[Tensor]:
+    """[columns, some outputs] at a time."""
+    columns = len(weight.words) * 32 // weight.bits
+    shifts = torch.arange(0, 32, weight.bits, dtype=torch.int32, device=weight.words.device)
+    groups = torch.arange(columns, device=shifts.device) // weight.group
+    tensors = weight.words, weight.scales, weight.zeros
+    pieces = (torch.split(tensor, max(1, _PIECE // columns), 1) for tensor in tensors)
+    for words, scales, zeros in zip(*pieces, strict=True):
+        codes = (words[:, None] >> shifts[:, None] & (1 << weight.bits) - 1).flatten(0, 1)
+        yield ((codes - zeros[groups]).float() * scales[groups]).to(dtype)

@@ -1,0 +1,45 @@
+"""These tests use a CUDA GPU if there is one, and otherwise Triton's interpreter."""
+
+import torch
+
+from serve_app.runners.gpu.devices import Gpus
+from serve_app.runners.gpu.plan import GIB
+
+HAS_CUDA = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_CUDA else torch.device("cpu")
+# The interpreter has no arithmetic in bfloat16.
+HALF = torch.bfloat16 if HAS_CUDA and torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+DTYPES = list(dict.fromkeys([torch.float32, torch.float16, HALF]))
+BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}  # for one operation
+
+
+def worst_row_error(got, want):
+    got, want = got.flatten(1).double().cpu(), want.flatten(1).double().cpu()
+    return ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()
+
+
+class CpuAsGpus(Gpus):
+    """All of the GPU path but the driver. A replay runs the work again, on the static buffers."""
+
+    WEIGHTS, ACTIVATIONS = GIB // 2, GIB // 100
+
+    def __init__(self, share=1.0, devices=("cpu",), has_triton=True, has_bfloat16=False):
+        self.share, self.has_triton, self.has_bfloat16 = share, has_triton, has_bfloat16
+        self.devices = [torch.device(device) for device in devices]
+        self.totals = [int(1.32 * GIB)] * len(devices)
+        self.replays = 0
+
+    def held(self):
+        return [self.WEIGHTS] * len(self.devices)
+
+    def peak(self, work):
+        if not self.has_triton:  # the largest step would take the interpreter minutes
+            work()
+        return [self.WEIGHTS + self.ACTIVATIONS] * len(self.devices)
+
+    def capture(self, work):
+        def replay():
+            self.replays += 1
+            work()
+
+        return replay

@@ -1,0 +1,94 @@
+"""Each Triton kernel and its reference, against attention and products in float64."""
+
+import pytest
+import torch
+
+from serve_app.engine.runner import Chunk
+from serve_app.kernels import reference
+from serve_app.runners.cpu_cache import NO_WINDOW, AttentionShape
+from serve_app.runners.paged.gpu_cache import lay_out
+from tests.gpu.hardware import BOUNDS, DEVICE, DTYPES, HAS_CUDA, worst_row_error
+
+cuda = pytest.importorskip("serve_app.kernels.cuda")
+
+HEADS = {"grouped": (4, 2, 32), "multi-query": (20, 1, 16), "odd": (3, 1, 24), "plain": (2, 2, 8)}
+if HAS_CUDA:
+    HEADS |= {"llama-8b": (32, 8, 128), "bigcode-15b": (48, 1, 128)}
+STEPS = {"decode": [(0, 1), (16, 1), (130, 1)], "prefill": [(45, 1), (0, 3), (29, 37)]}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def dense_attention(query, key, value, scale, window):
+    key, value = (
+        t.double().repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value)
+    )
+    visible = torch.ones(len(key), len(key)).tril().triu(1 - min(window, len(key)))[-len(query) :]
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale + visible.log()
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), value)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window"), [(DTYPES[0], 20), *((d, NO_WINDOW) for d in DTYPES[1:])]
+)
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("heads", HEADS)
+def test_kv_write_and_attention(heads, step, dtype, window, monkeypatch):
+    shape = AttentionShape(1, *HEADS[heads])
+    if not HAS_CUDA:  # the interpreter runs programs one by one
+        monkeypatch.setattr(cuda.attention, "_ENOUGH_PROGRAMS", 12)
+    # NaN wherever nothing was written, so that reading too far shows.
+    cache = torch.full((2, 30, 16, *shape[2:]), torch.nan, dtype=dtype)
+    after, free = cache.clone(), torch.randperm(30).tolist()
+    batch, new, want = [], [], []
+    for start, count in STEPS[step]:
+        blocks = [free.pop() for _ in range(0, start + count, 16)]
+        query = torch.randn(count, shape.heads, shape.head_dim).to(dtype)
+        pairs = torch.randn(2, start + count, *shape[2:]).to(dtype)
+        for position in range(start + count):
+            for filled in (cache, after) if position < start else (after,):
+                filled[:, blocks[position // 16], position % 16] = pairs[:, position]
+        batch.append(Chunk([0] * count, start, blocks, 1, None, {}))
+        new.append((query, *pairs[:, start:]))
+        want.append(dense_attention(query, *pairs, 0.2, window))
+    # Heads first in memory, as transformers may hand them over.
+    query, key, value = (
+        torch.cat(parts).to(DEVICE).transpose(0, 1).contiguous().transpose(0, 1)
+        for parts in zip(*new, strict=True)
+    )
+    layout = lay_out(batch, shape, DEVICE)
+    for kernels in (reference, cuda):
+        written = cache.to(DEVICE, copy=True)
+        kernels.write_kv(written, key, value, layout)
+        torch.testing.assert_close(written.cpu(), after, rtol=0, atol=0, equal_nan=True)
+        got = kernels.attend(query, written, layout, 0.2, window)
+        assert worst_row_error(got, torch.cat(want)) < BOUNDS[dtype]
+
+
+MATRICES = [(96, 70, 32, False), (352, 24, 128, True), (288, 8, 512, True), (640, 16, 64, False)]
+if HAS_CUDA:
+    MATRICES.append((14336, 4096, 128, True))
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(2, DTYPES[0]), (1, DTYPES[-1]), (70, DTYPES[-1])])
+@pytest.mark.parametrize(("columns", "outputs", "group", "act_order"), MATRICES)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_product(bits, columns, outputs, group, act_order, rows, dtype, monkeypatch):
+    if not HAS_CUDA:
+        monkeypatch.setattr(reference, "_PIECE", 4096)
+    codes = torch.randint(2**bits, (columns, outputs), device=DEVICE)
+    groups = torch.arange(columns, device=DEVICE) // group
+    zeros = torch.randint(2**bits, (-(-columns // group), outputs), device=DEVICE)
+    scales = (torch.rand(zeros.shape, device=DEVICE) / 2**bits).half()
+    order = torch.randperm(columns, device=DEVICE) if act_order else None
+    x, bias = (torch.randn(n, device=DEVICE).to(dtype) for n in ((rows, columns), outputs))
+    matrix = (codes - zeros[groups]) * scales[groups].double()
+    want = (x[:, order] if act_order else x).double() @ matrix + bias
+    words = sum(codes[i :: 32 // bits] << i * bits for i in range(32 // bits)).int()
+    weight = reference.PackedWeight(words, scales, zeros.byte(), order, bits, group)
+    for kernels in (reference, cuda):
+        assert worst_row_error(kernels.multiply(x, weight, bias), want) < BOUNDS[dtype]
+        assert kernels.multiply(x[:0], weight, bias).shape == (0, outputs)
