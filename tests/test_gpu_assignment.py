@@ -6,11 +6,9 @@ import re
 
 import pytest
 import ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 from benchmarks.random_models import Settings
 from serve_app.config import ModelConfig, parse_config
-from serve_app.deployments import gpus
 from serve_app.deployments.gpus import Cluster, assign_gpus, survey_cluster
 from serve_app.errors import SetupError
 from tests.support.models import llama_style_tokenizer, tiny_model
@@ -43,8 +41,8 @@ def test_auto_leaves_nothing_pending(models, cluster, want):
 @pytest.mark.parametrize(
     ("model", "cluster", "message"),
     [
-        ({"device": "cuda"}, Cluster(0, 0), "'m0': it asks for 'gpu: 1', but no node has or can"),
-        ({"gpu": 4}, Cluster(2, math.inf), "no node has or can get more than 2 GPUs"),
+        ({"device": "cuda"}, Cluster(0, 0), "'m0': it asks for 'gpu: 1', but no node has more"),
+        ({"gpu": 4}, Cluster(2, math.inf), "no node has more than 2 GPUs"),
         ({"gpu": 0.25, "autoscaling": {"min_replicas": 5}}, Cluster(1, 1), "need 1.25 GPUs"),
         ({"gpu_split": [1, 2, 3]}, Cluster(4, 4), "gpu_split has 3 budgets, so it needs 'gpu: 3'"),
         ({"gpu": 1, "device": "mps"}, Cluster(1, 1), "leave 'gpu' out"),
@@ -55,13 +53,11 @@ def test_what_cannot_be_had_is_refused(model, cluster, message):
         assigned([model], cluster)
 
 
-def test_nodes_that_are_not_up_yet_count(monkeypatch):
-    groups = [({"GPU": 4}, 3), ({"GPU": 8}, 0), ({"CPU": 2}, -1)]
-    config = ClusterConfig(node_group_configs=[{"resources": r, "max_count": n} for r, n in groups])
+def test_live_nodes_count_unless_the_cluster_says_what_it_can_get(monkeypatch):
+    nodes = [(False, {"GPU": 16}), (True, {"GPU": 4}), (True, {"GPU": 1}), (True, {"CPU": 2})]
     monkeypatch.setattr(ray, "is_initialized", lambda: True)
-    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": False, "Resources": {"GPU": 16}}])
-    monkeypatch.setattr(gpus.ray_state, "get_cluster_config", lambda: config)
-    assert survey_cluster()[:2] == (4, 12)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": a, "Resources": r} for a, r in nodes])
+    assert survey_cluster()[:2] == (4, 5)
     monkeypatch.setenv("TOKENRAY_NODE_GPUS", "2")
     assert survey_cluster()[:2] == (2, math.inf)
     monkeypatch.setenv("TOKENRAY_NODE_GPUS", "two")

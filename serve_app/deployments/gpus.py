@@ -6,12 +6,12 @@ import platform
 from typing import NamedTuple
 
 import ray
-from ray._private.state import state as ray_state
 
 from serve_app.config import ModelConfig
 from serve_app.deployments.autoscaling import autoscaling_config
 from serve_app.errors import SetupError, naming_model
 
+# Ray does not tell which nodes its autoscaler could start, so a cluster that grows says so here.
 NODE_GPUS = "TOKENRAY_NODE_GPUS"
 
 
@@ -31,15 +31,7 @@ def survey_cluster() -> Cluster:
         return Cluster(0, 0, is_mac)
     known = ray.nodes()  # type: ignore[no-untyped-call]
     nodes = [node["Resources"].get("GPU", 0) for node in known if node["Alive"]]
-    # Nodes that are not up yet are known only from the autoscaler's config. -1 is no limit.
-    config = ray_state.get_cluster_config()
-    groups = [
-        (group.resources["GPU"], math.inf if group.max_count < 0 else group.max_count)
-        for group in (config.node_group_configs if config else ())
-        if group.resources.get("GPU") and group.max_count
-    ]
-    largest = max([0, *nodes, *(gpus for gpus, _ in groups)])
-    return Cluster(largest, max(sum(nodes), sum(gpus * count for gpus, count in groups)), is_mac)
+    return Cluster(max(nodes, default=0), sum(nodes), is_mac)
 
 
 def assign_gpus(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig]:
@@ -61,13 +53,12 @@ def assign_gpus(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig
         if model.gpu_share > cluster.node_gpus:
             raise SetupError(
                 f"model {model.name!r}: it asks for 'gpu: {model.gpu_share:g}', but no node has "
-                f"or can get more than {cluster.node_gpus:g} GPUs; "
-                f"if one will join later, set {NODE_GPUS}"
+                f"more than {cluster.node_gpus:g} GPUs; if one can be started, set {NODE_GPUS}"
             )
     if (needed := round(sum(map(_reserved, models)), 4)) > cluster.total_gpus:
         raise SetupError(
             f"the models' min_replicas need {needed:g} GPUs together, "
-            f"but the cluster has or can get {cluster.total_gpus:g}"
+            f"but the cluster has {cluster.total_gpus:g}; if it can grow, set {NODE_GPUS}"
         )
     return models
 

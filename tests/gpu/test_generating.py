@@ -36,8 +36,10 @@ def _few_programs(monkeypatch):
 
 @pytest.fixture
 def tiny(tmp_path):
-    """A float32 model, saved in `tmp_path`."""
-    model = random_model("llama-tiny", torch.float32, DEVICE, initializer_range=0.1)
+    """A float32 model of one layer, saved in `tmp_path`."""
+    model = random_model(
+        "llama-tiny", torch.float32, DEVICE, initializer_range=0.1, num_hidden_layers=1
+    )
     save_model(model, tmp_path)
     return model
 
@@ -220,7 +222,7 @@ def test_torchs_out_of_memory_error_is_survived(tiny, tmp_path, use_gpus):
     use_gpus(CpuAsGpus(has_triton=False))
     for runner in ("paged", "generic"):
         engine = gpu_engine(tmp_path, runner=runner)
-        engine.runner.model.model.layers[1].mlp.register_forward_pre_hook(allow_eight_tokens)
+        engine.runner.model.model.layers[0].mlp.register_forward_pre_hook(allow_eight_tokens)
         check_answers(tiny, engine)
 
 
@@ -250,7 +252,9 @@ def test_a_share_is_filled_and_cannot_be_exceeded(tiny, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
-def test_a_model_split_over_two_gpus(tiny, tmp_path):
+def test_a_model_split_over_two_gpus(tmp_path):
+    model = random_model("llama-tiny", torch.float32, DEVICE)
+    save_model(model, tmp_path)
     engine = gpu_engine(tmp_path, gpu_share=2, kv_cache_gb=0.01)
     assert [device.index for device in engine.runner.gpu_steps.cache.devices] == [0, 1]
-    check_answers(tiny, engine)
+    check_answers(model, engine)
