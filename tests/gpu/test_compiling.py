@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,9 +24,15 @@ def python(*arguments):
     return done.stdout
 
 
+@pytest.fixture(scope="module")
+def compilations():
+    with ThreadPoolExecutor(2) as pool:
+        yield {n: pool.submit(python, "-m", "tests.gpu.compile_ahead", str(n)) for n in SHARED_KIB}
+
+
 @pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_kernel_compiles_and_fits(capability):
-    lines = python("-m", "tests.gpu.compile_ahead", str(capability)).splitlines()
+def test_every_kernel_compiles_and_fits(capability, compilations):
+    lines = compilations[capability].result().splitlines()
     names, code_sizes, shared = zip(*map(json.loads, lines), strict=True)
     assert set(names) == KERNELS
     assert min(code_sizes) > 0
