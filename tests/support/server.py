@@ -45,7 +45,7 @@ def write_config(folder, models, grpc=False, **args):
             "grpc_options"
         ]
         config["grpc_options"]["port"] = free_port()
-    config["applications"][0]["args"] = {"models": models, **args}
+    config["applications"][0]["args"] = {"models": [{"gpu": 0} | m for m in models], **args}
     path = Path(folder, "config.yaml")
     path.write_text(yaml.safe_dump(config))
     return path
