@@ -1,5 +1,6 @@
 import socket
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -68,6 +69,11 @@ def test_it_serves_and_leaves_no_process(model, tmp_path):
         wait_for(lambda: f"Tokenray is serving at {server.url}" in server.log, 240)
         assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 2}).ok
         family = server.process.children(recursive=True)
+        # Ray's dashboard is what would ask the cloud metadata addresses, but for this file.
+        homes = {p.environ()["HOME"] for p in family if "dashboard.py" in " ".join(p.cmdline())}
+        [home] = map(Path, homes)
+        assert home.name.startswith("tokenray-")
+        assert (home / "ray_bootstrap_config.yaml").exists()
         server.process.terminate()
         assert server.process.wait(60) == 0
         alive = psutil.wait_procs(family, timeout=10)[1]

@@ -132,7 +132,10 @@ def nested(depth):
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": nested(70)}, "nested deeper than 64"),
         ({"guided_json": {"enum": list(range(100_000))}}, "larger than"),
-        ({"guided_grammar": "".join(f"r{i}: r{i + 1}\n" for i in range(3000))}, "more than 1000"),
+        (
+            {"guided_grammar": "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(3000))},
+            "more than 1000",
+        ),
         ({"guided_regex": "("}, "Invalid 'guided_regex'"),
         ({"guided_grammar": "start: missing"}, "Invalid 'guided_grammar'"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "both constrain"),
