@@ -28,7 +28,7 @@ def serve_config(path: Path) -> None:
     from ray.serve.scripts import cli as serve_cli
 
     http = _check(path).http_options
-    with local_ray():
+    with _local_ray():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's crash report
         serve_cli(["run", str(path), "--non-blocking"], standalone_mode=False)
         _wait_until_running()
@@ -38,8 +38,7 @@ def serve_config(path: Path) -> None:
 
 
 @contextmanager
-def local_ray(**options: Any) -> Iterator[None]:
-    os.environ.update(_LOCAL_RAY)
+def _local_ray() -> Iterator[None]:
     import ray
 
     # Ray asks the cloud metadata addresses where it runs, unless its HOME holds this file.
@@ -55,7 +54,6 @@ def local_ray(**options: Any) -> Iterator[None]:
                 namespace="serve",
                 include_dashboard=False,
                 runtime_env={"env_vars": {"HOME": home}},
-                **options,
             )
             yield
         finally:
