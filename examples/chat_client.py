@@ -10,6 +10,7 @@ for chunk in client.chat.completions.create(
     model=client.models.list().data[0].id,
     messages=[{"role": "user", "content": "What is the capital of France?"}],
     temperature=0,
+    max_tokens=100,
     stream=True,
 ):
     print(chunk.choices[0].delta.content or "", end="", flush=True)
