@@ -73,10 +73,10 @@ def validate(schema: type[Schema], data: Any, strict: bool | None = None) -> Sch
         raise RequestError(f"Invalid '{field}': {problem}.", field) from None
 
 
-def sampling(card: ModelCard, usual: Json | None = None, **given: Any) -> SamplingParams:
-    """What was given, over the model's defaults, over the protocol's `usual` ones."""
+def sampling(card: ModelCard, **given: Any) -> SamplingParams:
+    """What was given, over the model's defaults."""
     stated = {name: value for name, value in given.items() if value is not None}
-    return SamplingParams(**{**(usual or {}), **card.sampling_defaults, **stated})
+    return SamplingParams(**{**card.sampling_defaults, **stated})
 
 
 def text_part(text: str | None) -> Json:

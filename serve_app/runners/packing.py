@@ -67,7 +67,7 @@ class Packer:
             if (dtype := self._tensors[f"{name}.weight"].float_type) is None:
                 raise SetupError(f"{name} is not stored as float32, float16, bfloat16 or GPTQ")
             stored.add(dtype)
-        matrix = Matrix(_rows(parts), inputs, self._format(stored, outer), self._arena())
+        matrix = Matrix(stacked_rows(parts), inputs, self._format(stored, outer), self._arena())
         for name, offset in offsets(parts).items():
             for piece in pieces(parts[name], inputs):
                 values = self._tensors.read(f"{name}.weight", (parts[name], inputs), piece)
@@ -93,7 +93,12 @@ class Packer:
         span = _blocks_per_scale(block_groups)
         format = Format.INT8 if first.bits == 8 else Format.INT4
         matrix = Matrix(
-            _rows(parts), inputs, format, self._arena(), span * BLOCK, None if in_order else order
+            stacked_rows(parts),
+            inputs,
+            format,
+            self._arena(),
+            span * BLOCK,
+            None if in_order else order,
         )
         for name, offset in offsets(parts).items():
             layer, shape = layers[name], (-(-inputs * layers[name].bits // 32), parts[name])
@@ -121,7 +126,7 @@ def offsets(parts: Parts) -> dict[str, int]:
     return dict(zip(parts, starts, strict=False))
 
 
-def _rows(parts: Parts) -> int:
+def stacked_rows(parts: Parts) -> int:
     return sum(map(padded, parts.values()))
 
 

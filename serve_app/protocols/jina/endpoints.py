@@ -71,13 +71,13 @@ async def _prepare(service: Service, document: _Document) -> Generation:
     conf = document.gen_conf
     card = service.card(conf.model)
     by_length = conf.max_new_tokens is None and conf.max_length is not None
+    limit = _DEFAULT_MAX_TOKENS if conf.max_new_tokens is None else conf.max_new_tokens
     usual = card.sampling_defaults.get("temperature") or 1.0  # a greedy model's is 0
     temperature = usual if conf.temperature is None else conf.temperature
     sampling = wire.sampling(
         card,
-        {} if by_length else {"max_tokens": _DEFAULT_MAX_TOKENS},
         **conf.model_dump(include={"top_p", "top_k", "min_p", "repetition_penalty"}),
-        max_tokens=conf.max_new_tokens,
+        max_tokens=None if by_length else limit,
         temperature=temperature if conf.do_sample else 0,
         stop=conf.stop_strings,
         stop_token_ids=[conf.eos_token_id]

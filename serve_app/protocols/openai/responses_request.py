@@ -88,7 +88,7 @@ class ResponsesBody(Wire):
         chat = Chat(self._messages(), tools, effort_options(self.reasoning.effort))
         limits = {"max_tokens": self.max_output_tokens, "top_p": self.top_p}
         constraint = ResponseFormat(type=format.type, json_schema=format).constraint("text.format")
-        sampling = wire.sampling(card, None, temperature=self.temperature, **limits)
+        sampling = wire.sampling(card, temperature=self.temperature, **limits)
         return Request(card.name, chat, sampling, constraint=constraint)
 
     def _messages(self) -> list[Json]:

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.kernels.cpu.decoder import Model
-from serve_app.kernels.cpu.matrix import DESCRIPTOR, Format, Matrix, padded
+from serve_app.kernels.cpu.matrix import DESCRIPTOR, Format, Matrix
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.runners.fused.architecture import Architecture
-from serve_app.runners.packing import Packer, Parts, offsets, pieces
+from serve_app.runners.packing import Packer, Parts, offsets, pieces, stacked_rows
 from serve_app.runners.source import Source
 from serve_app.weights.lora import Adapter, check_fit
 
@@ -25,8 +25,8 @@ class Weights:
         stacks = [_stacks(arch, layer) for layer in range(arch.layers)]
         self.layers = [[packer.load(*stack) for stack in layer] for layer in stacks]
         adapters = np.zeros((len(source.adapters), arch.layers, 4, 2), DESCRIPTOR)
+        shapes = {n: (r, k) for layer in stacks for parts, k in layer for n, r in parts.items()}
         for index, adapter in enumerate(source.adapters.values()):
-            shapes = {n: (r, k) for layer in stacks for parts, k in layer for n, r in parts.items()}
             for name, pair in adapter.items():
                 check_fit(name, pair, shapes.get(name))
             adapters[index] = [
@@ -70,7 +70,7 @@ class Weights:
         if not pairs:
             return np.zeros(2, DESCRIPTOR)  # no tiles, so no work
         down = np.concatenate([pair.down for pair in pairs.values()])
-        up = np.zeros((sum(map(padded, parts.values())), len(down)), np.float32)
+        up = np.zeros((stacked_rows(parts), len(down)), np.float32)
         rank = 0
         for name, pair in pairs.items():
             up[offsets(parts)[name] :][: len(pair.up), rank : rank + len(pair.down)] = pair.up

@@ -12,7 +12,7 @@ from serve_app.errors import SetupError, UnsupportedError, first_line
 from serve_app.runners.budget import kv_block_count
 from serve_app.runners.generic.decoding import Decoding
 from serve_app.runners.gpu.plan import Usage, count_blocks
-from serve_app.runners.hf.base import TransformersRunner
+from serve_app.runners.hf.base import TransformersRunner, rotary_depends_on_length
 from serve_app.runners.source import Source
 
 _KEPT_SETTINGS = ("decoder_start_token_id", "forced_bos_token_id", "bos_token_id", "pad_token_id")
@@ -73,8 +73,8 @@ class GenericRunner(TransformersRunner):
         """Whether a prompt may be given in pieces, so that it holds up no other stream."""
         tokens = [self.source.card.vocabulary // 2 - i for i in range(8)]
         whole = Decoding(self.model, tokens, {}, 1).logits[-1].float()
-        rope = str(getattr(self.config.get_text_config(), "rope_parameters", ""))
-        if self.source.card.encoder_decoder or "dynamic" in rope or "longrope" in rope:
+        text_config = self.config.get_text_config()
+        if self.source.card.encoder_decoder or rotary_depends_on_length(text_config):
             return False
         try:
             pieces = Decoding(self.model, tokens[:5], {}, 1)

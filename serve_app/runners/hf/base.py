@@ -135,3 +135,10 @@ def _explain(error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return "it has code of its own; if you trust that, set 'trust_remote_code: true'"
     return first_line(error)
+
+
+def rotary_depends_on_length(config: Any) -> bool:
+    """Then a token's result changes with how much of its sequence is given at once."""
+    return any(
+        kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")
+    )

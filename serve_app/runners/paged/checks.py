@@ -11,6 +11,7 @@ from torch import nn
 from serve_app.engine.runner import Chunk
 from serve_app.errors import UnsupportedError
 from serve_app.runners.cpu_cache import NO_WINDOW, AttentionShape
+from serve_app.runners.hf.base import rotary_depends_on_length
 from serve_app.runners.hf.shapes import linear_shape
 from serve_app.runners.paged.attention import Pass, Tensor
 from serve_app.types import Job, SamplingParams
@@ -31,7 +32,7 @@ def check_config(config: Any, max_context: int) -> None:
         "sliding_attention",
     }:
         raise UnsupportedError(f"it has layers of type {min(other)}")
-    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+    if rotary_depends_on_length(config):
         raise UnsupportedError("its rotary frequencies depend on a sequence's length")
     if (getattr(config, "attention_chunk_size", None) or max_context) < max_context:
         raise UnsupportedError("it attends in chunks")
