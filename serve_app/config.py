@@ -75,6 +75,8 @@ class ModelConfig(Section):
     kv_cache_gb: Annotated[PositiveFloat | None, Auto] = None
     max_batch: PositiveInt = 32
     max_queue: int = Field(default=256, ge=0)
+    speculate: bool = True
+    draft: str | None = None
     autoscaling: dict[str, Any] = {}
 
     @model_validator(mode="after")
@@ -100,11 +102,20 @@ class ModelConfig(Section):
         return ("cuda" if self.gpu_share else "cpu") if self.device == "auto" else self.device
 
 
+class Limits(Section):
+    queue_s: PositiveFloat = 600
+    stall_s: float = Field(default=15, ge=2)
+    step_s: PositiveFloat = 300
+    slow_reader_s: PositiveFloat = 60
+    drain_s: NonNegativeFloat = 600
+
+
 class Config(Section):
     models: list[ModelConfig] = Field(min_length=1)
     runners: dict[str, str] = {}
     allowed_origins: list[Annotated[str, AnyCase]] = []
     echo_plain_prompts: bool = False
+    limits: Limits = Limits()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

@@ -1,8 +1,10 @@
 """One generation, end to end, for any protocol."""
 
 import asyncio
+import copy
 import itertools
 import secrets
+import time
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -12,6 +14,7 @@ from serve_app.errors import ReplicaLostError, RequestError, UnknownModelError, 
 from serve_app.text.answer import Answer
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import (
+    Call,
     Chat,
     Constraint,
     Delta,
@@ -63,6 +66,7 @@ class Generation:
     vocabulary: Vocabulary
     markup: Markup
     replicas: Replicas
+    call: Call
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Run it. Closing the generator frees the sequence in its replica."""
@@ -71,12 +75,22 @@ class Generation:
             async for progress in reports:
                 if progress.error:
                     raise progress.error
+                before = len(answer.tokens)
                 delta = answer.advance(progress)
+                self._count(delta, before)
                 if delta.finish_reason:
                     break
                 if delta.has_content:
                     yield delta
         yield delta
+
+    def _count(self, delta: Delta, before: int) -> None:
+        call, usage = self.call, delta.usage
+        call.completion_tokens += usage.completion_tokens - before
+        if not before and (usage.completion_tokens or delta.finish_reason):
+            call.prompt_tokens += usage.prompt_tokens
+            call.cached_tokens += usage.cached_tokens
+            call.first_token_at = call.first_token_at or time.monotonic()
 
     async def _reports(self, answer: Answer) -> AsyncGenerator[Progress]:
         """If a replica dies, another goes on from the tokens that the answer has."""
@@ -115,11 +129,18 @@ class Service:
     def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
         self._models: Mapping[str, Replicas] = {model.card.name: model for model in models}
         self.tokenizers = tokenizers
+        self._call = Call("")
         self.cards = {
             name: replace(model.card, name=name)
             for model in models
             for name in (model.card.name, *model.card.adapters)
         }
+
+    def for_call(self, call: Call) -> "Service":
+        """The same service, with all that it does counted to `call`."""
+        bound = copy.copy(self)
+        bound._call = call
+        return bound
 
     def card(self, name: str | None) -> ModelCard:
         """The named model; the first answers requests that name none."""
@@ -138,6 +159,7 @@ class Service:
     async def prepare(self, request: Request) -> Generation:
         """Tokenize and check a request, so that nothing is refused once a stream has begun."""
         card, sampling = self.card(request.model), request.sampling
+        self._call.model = card.name
         check_ids(sampling.logit_bias, card, "logit_bias")
         check_ids(sampling.stop_token_ids, card, "stop_token_ids")
         if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
@@ -151,8 +173,10 @@ class Service:
             media=prompt.media,
             encoder_decoder=card.encoder_decoder,
             grammar=prompt.grammar,
+            tenant=self._call.key,
         )
-        return Generation(request, job, vocabulary, prompt.markup, self._models[card.base])
+        replicas = self._models[card.base]
+        return Generation(request, job, vocabulary, prompt.markup, replicas, self._call)
 
     async def _encode(self, request: Request, card: ModelCard) -> Encoded:
         prompt = request.prompt

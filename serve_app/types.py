@@ -4,6 +4,7 @@ A protocol gives the service a `Request` and gets `Delta`s. The service gives a 
 and gets `Progress`.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
@@ -131,6 +132,21 @@ class Usage:
     reasoning_tokens: int = 0
 
 
+@dataclass
+class Call:
+    """One request from a client, which may ask for several answers. The service fills it in."""
+
+    id: str
+    key: str = ""  # a fingerprint of its API key
+    model: str = ""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    first_token_at: float | None = None  # on the monotonic clock
+    failovers: int = 0
+    arrived_at: float = field(default_factory=time.monotonic)
+
+
 @dataclass(frozen=True)
 class ScoredToken:
     piece: bytes
@@ -191,6 +207,7 @@ class Job:
     media: Mapping[str, Any] = field(default_factory=dict)
     encoder_decoder: bool = False  # the answer does not continue the prompt
     grammar: str | None = None  # in a form that llguidance takes
+    tenant: str = ""  # jobs share cached prefixes, and a turn in the queue, only within a tenant
 
 
 @dataclass(frozen=True)

@@ -43,12 +43,19 @@ class EngineLoop:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._sequences: dict[_Stream, Sequence] = {}  # the engine thread's own
         self._flushed_at = 0.0
+        self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def step_age_s(self) -> float:
+        """How long the step in progress has taken so far."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
 
     def close(self) -> None:
         self._commands.put(None)
@@ -82,6 +89,7 @@ class EngineLoop:
                 if command is None:
                     return
                 command()
+            self._step_began = time.monotonic()
             try:
                 self.engine.step()
             except Exception:
@@ -89,6 +97,7 @@ class EngineLoop:
                 for sequence in list(self.engine.scheduler.running):
                     sequence.progress.error = GenerationError("The model failed on this batch.")
                     self.engine.cancel(sequence)
+            self._step_began = None
             self._report()
 
     def _report(self) -> None:

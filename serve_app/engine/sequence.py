@@ -27,6 +27,7 @@ class Sequence:
         self.unread = 0 if scoring else len(self.tokens) - 1
         self.progress = Progress()  # not yet reported
         self._digests: list[bytes] = []
+        self._salt = repr((job.adapter, job.tenant)).encode()
 
     @property
     def generated(self) -> int:
@@ -36,7 +37,7 @@ class Sequence:
         """Names the tokens up to the end of block `index`."""
         while len(self._digests) <= index:
             start = len(self._digests) * block_size
-            before = self._digests[-1] if self._digests else repr(self.job.adapter).encode()
+            before = self._digests[-1] if self._digests else self._salt
             block = self.tokens[start : start + block_size].tobytes()
             self._digests.append(hashlib.sha256(before + block).digest())
         return self._digests[index]
