@@ -49,6 +49,8 @@ class Settings:
     revision: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
+    speculate: bool = True
+    draft: None = None
     trust_remote_code: bool = False
     runner: str | None = None
     adapters: dict[str, str] = field(default_factory=dict)

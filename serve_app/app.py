@@ -34,7 +34,7 @@ def describe_all(
     config = parse_config(args)
     if cluster:
         config = config.model_copy(update={"models": assign_gpus(config.models, cluster)})
-    return config, [describe(model, config.runners) for model in config.models]
+    return config, [describe(model, config.runners, config.limits) for model in config.models]
 
 
 def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:

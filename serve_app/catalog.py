@@ -1,7 +1,7 @@
 """What is known of a model without loading it. Worked out once, when the application is built."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from serve_app.weights.gptq import GptqSettings
 from serve_app.weights.lora import adapter_settings
 
 if TYPE_CHECKING:  # the engine also runs where pydantic is not installed
-    from serve_app.config import ModelConfig
+    from serve_app.config import Limits, ModelConfig
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
@@ -30,9 +30,19 @@ class ModelSpec:
     adapters: Mapping[str, Checkpoint]
     runners: list[str]  # import paths, in the order to try
     sees_images: bool
+    draft: "ModelSpec | None" = None
+    stated_limits: "Limits | None" = None
+
+    @property
+    def limits(self) -> "Limits":
+        from serve_app.config import Limits
+
+        return self.stated_limits or Limits()
 
 
-def describe(config: "ModelConfig", runners: Mapping[str, str] | None = None) -> ModelSpec:
+def describe(
+    config: "ModelConfig", runners: Mapping[str, str] | None = None, limits: "Limits | None" = None
+) -> ModelSpec:
     with naming_model(config.name):
         checkpoint = Checkpoint.locate(config.source, config.revision)
         folder = checkpoint.folder()
@@ -41,16 +51,34 @@ def describe(config: "ModelConfig", runners: Mapping[str, str] | None = None) ->
         for adapter in adapters.values():
             adapter_settings(adapter.folder())
         model = _model_settings(folder, config)
+        card = _card(config, model, read_json(folder / "generation_config.json", required=False))
         return ModelSpec(
             config,
-            _card(config, model, read_json(folder / "generation_config.json", required=False)),
+            card,
             checkpoint,
             tokenizer=Checkpoint.locate(config.tokenizer) if config.tokenizer else checkpoint,
             chat_template=config.chat_template and _template_text(config.chat_template),
             adapters=adapters,
             runners=candidates(config, runners or {}),
             sees_images="vision_config" in model,
+            draft=_describe_draft(config, card) if config.draft else None,
+            stated_limits=limits,
         )
+
+
+def _describe_draft(config: "ModelConfig", card: ModelCard) -> ModelSpec:
+    """It runs in the same replica, and so takes the settings that say where and how."""
+    own = ("revision", "tokenizer", "chat_template", "runner", "max_context", "draft")
+    names = {"source": config.draft, "name": config.draft, "adapters": {}}
+    draft = describe(config.model_copy(update=dict.fromkeys(own) | names))
+    if draft.card.vocabulary != card.vocabulary:
+        raise SetupError(
+            f"its draft has {draft.card.vocabulary} token ids, and it has {card.vocabulary}; "
+            "the two must share a tokenizer"
+        )
+    return replace(
+        draft, card=replace(draft.card, max_context=min(card.max_context, draft.card.max_context))
+    )
 
 
 def _model_settings(folder: Path, config: "ModelConfig") -> dict[str, Any]:

@@ -22,6 +22,7 @@ class RequestError(Exception):
 
     status = 400
     code: str | None = None
+    retry_after_s = 1  # for 429 and 503
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message, field)  # both, so that pickling keeps them
