@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 from benchmarks import targets
 from benchmarks.isolation import in_new_process
-from benchmarks.load import Result, Workload
 from serve_app.config import ModelConfig
+from serve_app.load import Result, Workload
 
 _OURS = {"script": targets.script, "engine": targets.engine, "server": targets.server}
 _COLUMNS = "target|streams|tokens/s|ratio|first token ms|between tokens ms|longest pause ms|MB"

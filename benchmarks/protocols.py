@@ -17,9 +17,9 @@ from typing import Any
 import aiohttp
 import grpc
 
-from benchmarks.load import TEMPERATURE, TOP_P, Generate, Workload, measure
 from benchmarks.targets import serving
 from serve_app.config import ModelConfig
+from serve_app.load import TEMPERATURE, TOP_P, Generate, Workload, measure
 from serve_app.protocols.jina import wire
 from serve_app.weights.checkpoint import Checkpoint
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.load import TEMPERATURE, TOP_P
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
 from serve_app.engine.core import Engine
+from serve_app.load import TEMPERATURE, TOP_P
 from serve_app.runners.loading import load_engine
 from serve_app.types import Job, SamplingParams
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import aiohttp
 import yaml
 
-from benchmarks.load import TEMPERATURE, TOP_P, Result, Workload, measure
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
+from serve_app.load import TEMPERATURE, TOP_P, Result, Workload, measure
 from serve_app.types import Job, SamplingParams
 
 
