@@ -18,6 +18,7 @@ from serve_app.protocols.sockets.connection import converse
 from serve_app.protocols.wire import Json
 from serve_app.service import Service
 from serve_app.types import ModelCard
+from serve_app.web import add_page
 
 Handler = Callable[[Service, Request], Awaitable[Response | Json]]
 
@@ -62,6 +63,7 @@ def create_api(service: Service, config: Config) -> FastAPI:
     async def tokenizer_info(model: str | None = None) -> Json:
         return await service.tokenizers.info(service.card(model).base)
 
+    add_page(api)
     for path, handler in _POSTS.items():
         api.post(path)(_endpoint(service, handler))
 
@@ -95,7 +97,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
         problem.status, headers = error.status_code, error.headers
     else:
         problem = for_client(error)
-        headers = {"Retry-After": "1"} if problem.status in (429, 503) else None
+        headers = (
+            {"Retry-After": str(problem.retry_after_s)} if problem.status in (429, 503) else None
+        )
     is_anthropic = request.url.path.startswith("/v1/messages")
     body = messages.error_body(problem) if is_anthropic else replies.error_body(problem)
     return JSONResponse(body, problem.status, headers)
