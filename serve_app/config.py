@@ -1,6 +1,7 @@
 """The `args` block of a Serve config. docs/configuration.md describes every key."""
 
 import difflib
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -13,11 +14,14 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     ValidationError,
     model_validator,
 )
 
 from serve_app.errors import SetupError, describe_invalid
+
+KEYS_VARIABLE = "TOKENRAY_API_KEYS"
 
 
 def _word(value: Any) -> Any:
@@ -113,9 +117,24 @@ class Limits(Section):
 class Config(Section):
     models: list[ModelConfig] = Field(min_length=1)
     runners: dict[str, str] = {}
+    api_keys_file: str | None = Field(default=None, min_length=1)
     allowed_origins: list[Annotated[str, AnyCase]] = []
     echo_plain_prompts: bool = False
     limits: Limits = Limits()
+    # This travels with the config, so that an ingress on a node without the variable stays shut.
+    _saw_keys: bool = PrivateAttr(default_factory=lambda: KEYS_VARIABLE in os.environ)
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self.api_keys_file) or self._saw_keys or KEYS_VARIABLE in os.environ
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_key_file(cls, data: Any) -> Any:
+        """Elsewhere a blank value means the default, which here would be an open server."""
+        if isinstance(data, Mapping) and data.get("api_keys_file", "") is None:
+            raise ValueError("api_keys_file is blank; name a file, or leave the key out")
+        return data
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
