@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -22,6 +24,7 @@ from pydantic import (
 from serve_app.errors import SetupError, describe_invalid
 
 KEYS_VARIABLE = "TOKENRAY_API_KEYS"
+MAX_JSON_DEPTH = 200  # the parser's own limit
 
 
 def _word(value: Any) -> Any:
@@ -32,8 +35,13 @@ def _auto_is_unset(value: Any) -> Any:
     return None if _word(value) == "auto" else value
 
 
+def _without_slash(origin: str) -> str:
+    return origin.rstrip("/")
+
+
 AnyCase = BeforeValidator(_word)
 Auto = BeforeValidator(_auto_is_unset)
+Origin = Annotated[str, AnyCase, AfterValidator(_without_slash)]
 
 
 def unknown_key(key: object, known: list[str]) -> ValueError:
@@ -107,6 +115,15 @@ class ModelConfig(Section):
 
 
 class Limits(Section):
+    body_bytes: PositiveInt = 16 << 20
+    frame_characters: PositiveInt = 2 << 20
+    json_depth: int = Field(default=MAX_JSON_DEPTH, ge=8, le=MAX_JSON_DEPTH)
+    messages: PositiveInt = 10_000
+    prompts: PositiveInt = 2048
+    n: PositiveInt = 128
+    stop_strings: NonNegativeInt = 64
+    images: NonNegativeInt = 16
+    image_pixels: int = Field(default=40_000_000, gt=0, le=170_000_000)  # Pillow takes no more
     queue_s: PositiveFloat = 600
     stall_s: float = Field(default=15, ge=2)
     step_s: PositiveFloat = 300
@@ -118,7 +135,7 @@ class Config(Section):
     models: list[ModelConfig] = Field(min_length=1)
     runners: dict[str, str] = {}
     api_keys_file: str | None = Field(default=None, min_length=1)
-    allowed_origins: list[Annotated[str, AnyCase]] = []
+    allowed_origins: list[Origin] = []
     echo_plain_prompts: bool = False
     limits: Limits = Limits()
     # This travels with the config, so that an ingress on a node without the variable stays shut.

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from fastapi import FastAPI
+from ray.serve.grpc_util import RayServegRPCContext
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
@@ -12,6 +13,7 @@ from serve_app.config import Config
 from serve_app.deployments.pool import ReplicaPool
 from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.protocols.api import create_api
+from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints
 from serve_app.protocols.jina.wire import Frame
 from serve_app.service import Service
@@ -28,14 +30,19 @@ class Ingress:
         pools = [ReplicaPool(spec, handle) for spec, handle in zip(specs, models, strict=True)]
         self._config = config
         self._service = Service(pools, RemoteTokenizers(tokenizer))
+        self._grpc = Gate(self._service, config)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_api(self._service, self._config)
 
     # Ray's gRPC proxy calls the method that is named as the RPC.
 
-    async def stream_doc(self, request: Frame) -> AsyncGenerator[Frame]:
-        async with aclosing(endpoints.stream_doc(self._service, request)) as frames:
+    async def stream_doc(
+        self, request: Frame, grpc_context: RayServegRPCContext
+    ) -> AsyncGenerator[Frame]:
+        # Ray's proxy has put the request's id in the metadata that the client will get.
+        metadata = dict([*grpc_context.invocation_metadata(), *grpc_context.trailing_metadata()])
+        async with aclosing(endpoints.stream_doc(self._grpc, request, metadata)) as frames:
             async for frame in frames:
                 yield frame
 

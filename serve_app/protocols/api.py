@@ -7,12 +7,14 @@ from functools import partial
 from fastapi import FastAPI, Request, Response, WebSocket
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
 
 from serve_app.config import Config
-from serve_app.errors import RequestError, for_client
 from serve_app.protocols.anthropic import messages
-from serve_app.protocols.openai import chat, completions, replies, responses, tokens
+from serve_app.protocols.gate import Gate, OnFinished
+from serve_app.protocols.http import visit_of
+from serve_app.protocols.middleware import GateMiddleware, routing_error
+from serve_app.protocols.openai import chat, completions, responses, tokens
 from serve_app.protocols.sockets import exllama, textgen
 from serve_app.protocols.sockets.connection import converse
 from serve_app.protocols.wire import Json
@@ -33,10 +35,10 @@ _POSTS: dict[str, Handler] = {
 }
 
 
-def create_api(service: Service, config: Config) -> FastAPI:
+def create_api(service: Service, config: Config, on_finished: OnFinished | None = None) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from elsewhere.
     api = FastAPI(title="Tokenray", docs_url=None, redoc_url=None, openapi_url=None)
-    started = int(time.time())
+    gate, started = Gate(service, config, on_finished), int(time.time())
 
     def describe(card: ModelCard) -> Json:
         fixed = {"object": "model", "created": started, "owned_by": "tokenray"}
@@ -65,41 +67,32 @@ def create_api(service: Service, config: Config) -> FastAPI:
 
     add_page(api)
     for path, handler in _POSTS.items():
-        api.post(path)(_endpoint(service, handler))
+        api.post(path)(_endpoint(handler))
 
     @api.websocket("/api/v1/stream")
     async def textgen_socket(socket: WebSocket, model: str | None = None) -> None:
-        respond = partial(textgen.respond, service, model, config.echo_plain_prompts)
-        await converse(socket, config.allowed_origins, respond)
+        await converse(socket, gate, partial(textgen.respond, model, config.echo_plain_prompts))
 
     @api.websocket("/{_:path}")
     async def exllama_socket(socket: WebSocket, model: str | None = None) -> None:
-        await converse(socket, config.allowed_origins, partial(exllama.respond, service, model))
+        await converse(socket, gate, partial(exllama.respond, model))
 
-    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
-        api.add_exception_handler(kind, _error_response)
+    api.add_exception_handler(HTTPException, routing_error)
+    api.add_middleware(GateMiddleware, gate)
+    if config.allowed_origins:  # outermost: a preflight has no key, and a refusal must be readable
+        api.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-ID"],
+        )
     return api
 
 
-def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        result = await handler(service, request)
+        result = await handler(visit_of(request.scope).service, request)
         return result if isinstance(result, Response) else JSONResponse(result)
 
     return endpoint
-
-
-async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, ClientDisconnect):
-        return Response(status_code=499)
-    if isinstance(error, HTTPException):
-        problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
-        problem.status, headers = error.status_code, error.headers
-    else:
-        problem = for_client(error)
-        headers = (
-            {"Retry-After": str(problem.retry_after_s)} if problem.status in (429, 503) else None
-        )
-    is_anthropic = request.url.path.startswith("/v1/messages")
-    body = messages.error_body(problem) if is_anthropic else replies.error_body(problem)
-    return JSONResponse(body, problem.status, headers)

@@ -90,8 +90,10 @@ async def narrate(
                 yield "".join(frame(data) for change in batch for data in narrator.events(change))
 
     async def run() -> None:
-        async for _ in frames():
-            pass
+        async with aclosing(changes(generation)) as batches:
+            async for batch in batches:
+                for change in batch:
+                    list(narrator.events(change))  # which builds `whole`
 
     if stream:
         return EventStream(frames(), lambda error: frame(narrator.error_event(error)))

@@ -15,39 +15,55 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serve_app.errors import RequestError, TooLargeError, for_client
+from serve_app.config import Limits
+from serve_app.errors import RequestError, TooLargeError
+from serve_app.protocols.gate import CLIENT_LEFT, Visit
+from serve_app.protocols.limits import check_depth, most_objects, parse_aside
 from serve_app.protocols.wire import Schema, validate
 
 Result = TypeVar("Result")
 
-MAX_BODY_BYTES, MAX_OBJECTS = 16 << 20, 50_000
-_SMALL_BODY_BYTES = 32 << 10
+VISIT = "tokenray.visit"  # its key in an ASGI scope
 KEEP_ALIVE_S = 10.0
+
+
+def visit_of(scope: Scope) -> Visit:
+    visit: Visit = scope[VISIT]
+    return visit
+
+
+def route_of(scope: Scope) -> str:
+    """The path, without the application's route prefix."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", "")) or "/"
 
 
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
     """Parse a JSON body whatever its Content-Type says: `curl -d` calls it a form."""
-    raw = bytearray()
+    raw, limits = bytearray(), visit_of(request.scope).limits
+    too_large = f"The request body is larger than {limits.body_bytes} bytes."
+    if int(request.headers.get("content-length", 0)) > limits.body_bytes:
+        raise TooLargeError(too_large)
     async for part in request.stream():
         raw += part
-        if len(raw) > MAX_BODY_BYTES:
-            raise TooLargeError(f"The request body is larger than {MAX_BODY_BYTES} bytes.")
-    if len(raw) < _SMALL_BODY_BYTES:
-        return _parse(raw, schema)
-    return await asyncio.to_thread(_parse, raw, schema)  # so that running streams go on
+        if len(raw) > limits.body_bytes:
+            raise TooLargeError(too_large)
+    return await parse_aside(len(raw), _parse, raw, schema, limits)
 
 
-def _parse(raw: bytearray, schema: type[Schema]) -> Schema:
+def _parse(raw: bytearray, schema: type[Schema], limits: Limits) -> Schema:
+    most = most_objects(limits)
     # Inside a string, a quote would be escaped.
-    if next(islice(re.finditer(rb'\{\s*["}]', raw), MAX_OBJECTS, None), None):
-        raise TooLargeError(f"The request body has more than {MAX_OBJECTS} JSON objects.")
+    if next(islice(re.finditer(rb'\{\s*["}]', raw), most, None), None):
+        raise TooLargeError(f"The request body has more than {most} JSON objects.")
     try:
         data = from_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise RequestError("The request body must be a JSON object.")
-    return validate(schema, data)
+    check_depth(data, limits)
+    return validate(schema, data, limits)
 
 
 def event(data: Any, name: str | None = None) -> str:
@@ -94,15 +110,17 @@ class EventStream(Response):
         self._written_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = visit_of(scope)
         async with running(self._keep_alive(send)):
             try:
-                await while_connected(Request(scope, receive), self._pump(send))
+                await while_connected(Request(scope, receive), self._pump(send, visit))
             except ClientDisconnect:
                 if not self._started:
                     raise
+                visit.end(CLIENT_LEFT)
         await send({"type": "http.response.body"})
 
-    async def _pump(self, send: Send) -> None:
+    async def _pump(self, send: Send, visit: Visit) -> None:
         try:
             async with aclosing(self._events):
                 async for text in self._events:
@@ -110,7 +128,7 @@ class EventStream(Response):
         except Exception as error:
             if not self._started:
                 raise
-            await self._write(send, self._on_error(for_client(error)))
+            await self._write(send, self._on_error(visit.fail(error)))
 
     async def _keep_alive(self, send: Send) -> None:
         while True:

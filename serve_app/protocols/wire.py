@@ -7,7 +7,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from serve_app.config import Limits
 from serve_app.errors import RequestError, describe_invalid
+from serve_app.protocols.limits import AtMost
 from serve_app.types import ModelCard, SamplingParams, Tool, Tools
 
 Item = TypeVar("Item")
@@ -30,7 +32,7 @@ def _as_text_part(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_whole)]  # some clients write every number as 16.0
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Parts = Annotated[Items[Item], BeforeValidator(_as_text_part)]
-Messages = Annotated[Items[Item], Field(min_length=1, max_length=10_000)]
+Messages = Annotated[Items[Item], Field(min_length=1), BeforeValidator(AtMost("messages"))]
 ToolList = Annotated[Items[Item], Field(max_length=512)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 
@@ -41,7 +43,9 @@ TopK = Annotated[Integer, Field(ge=-1, lt=2**31)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
 Stops = Annotated[
-    Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)
+    Items[Annotated[str, Field(max_length=1024)]],
+    BeforeValidator(AtMost("stop_strings")),
+    BeforeValidator(_listed),
 ]
 
 
@@ -65,9 +69,9 @@ class Wire(BaseModel):
         return given
 
 
-def validate(schema: type[Schema], data: Any, strict: bool | None = None) -> Schema:
+def validate(schema: type[Schema], data: Any, limits: Limits, strict: bool | None = None) -> Schema:
     try:
-        return schema.model_validate(data, strict=strict)
+        return schema.model_validate(data, strict=strict, context=limits)
     except ValidationError as error:
         field, problem = describe_invalid(error)
         raise RequestError(f"Invalid '{field}': {problem}.", field) from None

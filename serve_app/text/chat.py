@@ -17,7 +17,6 @@ from serve_app.text.tools import react
 from serve_app.text.tools.formats import FORMATS, format_of
 from serve_app.types import Chat, Constraint, Encoded, Markup, Tool, Tools
 
-MAX_IMAGES = 16
 # A template's options are passed as keyword arguments, where these would mean something else.
 _NOT_OPTIONS = re.compile(
     r"self|conversations?|messages|tools|chat_template|tokenize|padding|truncation|max_length"
@@ -90,8 +89,8 @@ class ChatEncoder:
         images = sum(
             part["type"] == "image" for message in chat.messages for part in parts(message)
         )
-        if images > MAX_IMAGES * self._sees:
-            allowed = f"at most {MAX_IMAGES}" if self._sees else "no"
+        if images > (most := self._spec.limits.images * self._sees):
+            allowed = f"at most {most}" if most else "no"
             raise RequestError(f"This model takes {allowed} images in 'messages'.", "messages")
         if reserved := [*filter(_NOT_OPTIONS.fullmatch, chat.template_options)]:
             field = "chat_template_kwargs"
@@ -143,10 +142,10 @@ class ChatEncoder:
         return changed
 
     def _with_images(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        hosts = self._spec.config.image_hosts
+        allowed = self._spec.config.image_hosts, self._spec.limits.image_pixels
         # Decoded here: given a URL, transformers would fetch it, or open it as a path.
         content = [
-            {"type": "image", "image": load_image(part["url"], hosts)} if "url" in part else part
+            {"type": "image", "image": load_image(part["url"], *allowed)} if "url" in part else part
             for part in parts(message)
         ]
         return {**message, "content": content}

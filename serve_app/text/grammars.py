@@ -95,16 +95,21 @@ def _quoted(text: str) -> str:
 def _check_size(value: Any, field: str) -> None:
     if len(json.dumps(value)) > MAX_BYTES:
         raise RequestError(f"'{field}' is larger than {MAX_BYTES} bytes.", field)
+    if is_deeper(value, MAX_DEPTH):
+        raise RequestError(f"'{field}' is nested deeper than {MAX_DEPTH} levels.", field)
+
+
+def is_deeper(value: Any, levels: int) -> bool:
+    """Whether some part of a JSON value is inside `levels` arrays and objects."""
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(levels):
         nested = (
             item.values() if isinstance(item, dict) else item
             for item in level
             if isinstance(item, dict | list)
         )
         level = [child for children in nested for child in children]
-    if level:
-        raise RequestError(f"'{field}' is nested deeper than {MAX_DEPTH} levels.", field)
+    return bool(level)
 
 
 def _checked(lark: str, field: str) -> str:

@@ -14,21 +14,20 @@ from urllib3.exceptions import HTTPError
 from serve_app.errors import RequestError, first_line
 
 MAX_BYTES = 16 << 20
-MAX_PIXELS = 40_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _FETCH_S = 10
 
 
-def load_image(url: str, hosts: Collection[str]) -> Image.Image:
+def load_image(url: str, hosts: Collection[str], max_pixels: int) -> Image.Image:
     data = _from_data_url(url) if url[:5].lower() == "data:" else _fetch(url, hosts)
     try:
         with warnings.catch_warnings(action="ignore"):
             image = Image.open(io.BytesIO(data), formats=_FORMATS)  # reads only the header
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
         upright = ImageOps.exif_transpose(image).convert("RGBA")
     except Image.DecompressionBombError:
-        raise _refusal(f"has more than {MAX_PIXELS} pixels") from None
+        raise _refusal(f"has more than {max_pixels} pixels") from None
     except Exception:  # each of Pillow's decoders has its own errors
         raise _refusal(f"is damaged, or is not {', '.join(_FORMATS)}") from None
     # Dropping transparency would turn black text on a clear ground all black.

@@ -2,8 +2,11 @@ import asyncio
 
 import pytest
 
+from serve_app.config import Config
 from serve_app.errors import UnavailableError
 from serve_app.protocols import http
+from serve_app.protocols.gate import Gate, Visit
+from serve_app.service import Service
 
 
 def respond(events):
@@ -14,7 +17,9 @@ def respond(events):
         sent.append(message)
 
     response = http.EventStream(events(sent), lambda error: f"error: {error}")
-    asyncio.run(asyncio.wait_for(response({"type": "http"}, asyncio.Event().wait, send), 30))
+    gate = Gate(Service([], None), Config(models=[{"source": "unused"}]))
+    scope = {"type": "http", http.VISIT: Visit(gate, "id")}
+    asyncio.run(asyncio.wait_for(response(scope, asyncio.Event().wait, send), 30))
     assert [message["type"] for message in sent].count("http.response.start") == 1
     return [message.get("body", b"") for message in sent[1:]]
 

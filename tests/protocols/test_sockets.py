@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.exceptions import InvalidStatus
 
+from serve_app.config import Config
 from serve_app.errors import UnavailableError
 from serve_app.protocols import cumulative
+from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints, wire
 from serve_app.service import Service
 from tests.support.local import LocalTokenizers, Scripted, serving
@@ -197,9 +199,8 @@ def test_jinas_endpoints(spec, index, texts, error):
 
     async def replies():
         frame = wire.Frame(bytes.fromhex(FRAMES[index]["request_hex"]))
-        return [
-            f async for f in endpoints.stream_doc(Service([model], LocalTokenizers(spec)), frame)
-        ]
+        gate = Gate(Service([model], LocalTokenizers(spec)), Config(models=[spec.config]))
+        return [f async for f in endpoints.stream_doc(gate, frame, {})]
 
     frames = asyncio.run(replies())
     assert [document["text"] for frame in frames if (document := wire.read(frame)[2])] == texts

@@ -5,11 +5,16 @@ import threading
 import pytest
 from PIL import Image
 
+from serve_app.config import Limits
 from serve_app.errors import RequestError
-from serve_app.text.images import load_image
+from serve_app.text import images
 from tests.support.vision import data_url, encoded, picture
 
 PNG = encoded(picture(0))
+
+
+def load_image(url, hosts):
+    return images.load_image(url, hosts, Limits().image_pixels)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from serve_app.errors import RequestError, for_client
+from serve_app.errors import RequestError
 from serve_app.protocols import wire
 from serve_app.protocols.cumulative import texts_so_far
+from serve_app.protocols.gate import Gate, keys_in, new_id
 from serve_app.protocols.jina.wire import Frame, error_reply, read, text_reply
+from serve_app.protocols.limits import check_depth, parse_aside
 from serve_app.protocols.openai.conversation import Message
 from serve_app.protocols.wire import Count, Wire
 from serve_app.service import Generation, Service
@@ -50,21 +52,30 @@ class _Document(Wire):
     gen_conf: _GenerationConfig = _GenerationConfig.model_construct()
 
 
-async def stream_doc(service: Service, frame: Frame) -> AsyncGenerator[Frame]:
-    request_id = ""
-    try:
-        request_id, endpoint, document = read(frame)
-        if endpoint not in ("/chat", "/stream"):
-            raise RequestError(f"There is no endpoint {endpoint[:200]!r}; use /chat or /stream.")
-        generation = await _prepare(service, wire.validate(_Document, document))
-        async with aclosing(texts_so_far(generation)) as texts:
-            async for text in texts:
-                if endpoint == "/stream":
-                    yield text_reply(request_id, text)
-        if endpoint == "/chat":
-            yield text_reply(request_id, text)
-    except Exception as error:
-        yield error_reply(request_id, for_client(error))
+async def stream_doc(
+    gate: Gate, frame: Frame, metadata: Mapping[str, str]
+) -> AsyncGenerator[Frame]:
+    with gate.visit(metadata.get("request_id") or new_id(), "gRPC stream_doc") as visit:
+        request_id, size = "", len(frame.data)
+        try:
+            request_id, endpoint, data = await parse_aside(size, read, frame, visit.limits)
+            conf = data.get("gen_conf")  # Jina's own client sends no metadata
+            key = conf.get("api_key") if isinstance(conf, dict) else None
+            visit.admit([*keys_in(metadata), key if isinstance(key, str) else ""])
+            if endpoint not in ("/chat", "/stream"):
+                problem = f"There is no endpoint {endpoint[:200]!r}; use /chat or /stream."
+                raise RequestError(problem)
+            check_depth(data, visit.limits)
+            document = await parse_aside(size, wire.validate, _Document, data, visit.limits)
+            async with aclosing(texts_so_far(await _prepare(visit.service, document))) as texts:
+                async for text in texts:
+                    if endpoint == "/stream":
+                        yield text_reply(request_id, text)
+            if endpoint == "/chat":
+                yield text_reply(request_id, text)
+            visit.end()
+        except Exception as error:
+            yield error_reply(request_id, visit.fail(error))
 
 
 async def _prepare(service: Service, document: _Document) -> Generation:

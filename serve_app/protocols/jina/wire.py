@@ -8,7 +8,8 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from serve_app.errors import RequestError
+from serve_app.config import Limits
+from serve_app.errors import RequestError, TooLargeError
 
 # Fields by name: (number, type). A type in a list repeats.
 _SCHEMA: dict[str, dict[str, tuple[int, Any]]] = {
@@ -74,8 +75,10 @@ def add_to_server(servicer: Any, server: Any) -> None:
         )
 
 
-def read(frame: Frame) -> tuple[str, str, dict[str, Any]]:
+def read(frame: Frame, limits: Limits | None = None) -> tuple[str, str, dict[str, Any]]:
     """A request's id, endpoint and document."""
+    if limits and len(frame.data) > limits.body_bytes:
+        raise TooLargeError(f"The message is larger than {limits.body_bytes} bytes.")
     try:
         request = _Request.FromString(frame.data)
     except DecodeError:

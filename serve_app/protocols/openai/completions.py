@@ -7,7 +7,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from serve_app.errors import RequestError
-from serve_app.protocols.http import read_body
+from serve_app.protocols.http import read_body, visit_of
+from serve_app.protocols.limits import AtMost
 from serve_app.protocols.openai.replies import Reply, token_bytes, token_text
 from serve_app.protocols.openai.schema import GenerationBody, TopLogprobs
 from serve_app.protocols.wire import Items, Json, Wire
@@ -22,8 +23,6 @@ def _as_prompts(value: Any) -> Any:
     if not isinstance(value, str | list):
         raise ValueError("it must be a text, a list of token ids, or a list of those")
     is_list = isinstance(value, list) and value and isinstance(value[0], str | list)
-    if is_list and len(value) > _MAX_CHOICES:
-        raise ValueError(f"it may have {_MAX_CHOICES} prompts at most")
     return {"<many>": value} if is_list else {"<one>": value}
 
 
@@ -35,7 +34,9 @@ OnePrompt = Annotated[
 
 class _Prompts(Wire):
     one: OnePrompt = Field("", alias="<one>")
-    many: Items[OnePrompt] = Field([], alias="<many>")
+    many: Annotated[Items[OnePrompt], BeforeValidator(AtMost("prompts"))] = Field(
+        [], alias="<many>"
+    )
 
 
 class CompletionBody(GenerationBody):
@@ -50,8 +51,9 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, CompletionBody)
     reply, card = Reply(body, _CompletionShape(bool(body.functions))), service.card(body.model)
     prompts = body.prompt.many or [body.prompt.one]
-    if len(prompts) * body.n > _MAX_CHOICES:
-        raise RequestError(f"'prompt' and 'n' ask for more than {_MAX_CHOICES} answers.", "prompt")
+    limits = visit_of(http.scope).limits
+    if len(prompts) * body.n > (most := max(_MAX_CHOICES, limits.prompts, limits.n)):
+        raise RequestError(f"'prompt' and 'n' ask for more than {most} answers.", "prompt")
     default_limit = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
     sampling = body.sampling(
         card,

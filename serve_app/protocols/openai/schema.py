@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from pydantic import Json as JsonText
 
 from serve_app.errors import RequestError
 from serve_app.protocols import wire
+from serve_app.protocols.limits import AtMost
 from serve_app.protocols.wire import Count, Integer, Items, Json, Share, Wire
 from serve_app.types import Constraint, ModelCard, SamplingParams
 
@@ -62,7 +63,7 @@ class GenerationBody(Wire):
     }
 
     model: str | None = None
-    n: Integer = Field(1, ge=1, le=128)
+    n: Annotated[Integer, Field(ge=1), BeforeValidator(AtMost("n"))] = 1
     best_of: Integer | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

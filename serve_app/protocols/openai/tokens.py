@@ -5,7 +5,7 @@ import asyncio
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
-from serve_app.protocols.http import read_body
+from serve_app.protocols.http import read_body, visit_of
 from serve_app.protocols.openai.conversation import Conversation
 from serve_app.protocols.wire import Items, Json, Wire, validate
 from serve_app.service import Service, check_ids
@@ -29,11 +29,12 @@ class _Tokens(Wire):
 async def tokenize(service: Service, http: HttpRequest) -> Json:
     body = await read_body(http, _Named)
     card, rest = service.card(body.model), body.model_extra or {}
+    limits = visit_of(http.scope).limits
     if "messages" in rest:
-        chat = validate(Conversation, rest).chat()
+        chat = validate(Conversation, rest, limits).chat()
         tokens = (await service.tokenizers.encode(card.base, chat, None)).tokens
     else:
-        text = validate(_Text, rest)
+        text = validate(_Text, rest, limits)
         tokens = await service.tokenizers.tokenize(
             card.base, Text(text.prompt, text.add_special_tokens)
         )

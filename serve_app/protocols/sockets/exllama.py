@@ -7,9 +7,11 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import from_json
 
-from serve_app.errors import RequestError, for_client
+from serve_app.errors import RequestError
 from serve_app.protocols import wire
 from serve_app.protocols.cumulative import texts_so_far
+from serve_app.protocols.gate import Visit
+from serve_app.protocols.limits import check_depth
 from serve_app.protocols.wire import Count, Json, Wire
 from serve_app.service import Service
 from serve_app.text.vocabulary import Vocabulary
@@ -39,18 +41,19 @@ class _Infer(_Text):
 
 
 async def respond(
-    service: Service, model: str | None, message: str | RequestError
+    model: str | None, visit: Visit, message: str | RequestError
 ) -> AsyncGenerator[Json]:
     header: Json = {"action": None, "request_id": None}
     try:
         data = _parse(message)
+        check_depth(data, visit.limits)
         header = {name: data.get(name) for name in header}
-        action = wire.validate(_Header, data).action
-        async with aclosing(_act(service, service.card(model), action, data)) as replies:
+        action = wire.validate(_Header, data, visit.limits).action
+        async with aclosing(_act(visit, visit.service.card(model), action, data)) as replies:
             async for reply in replies:
                 yield header | reply
     except Exception as error:
-        yield header | {"error": for_client(error).message}
+        yield header | {"error": visit.fail(error).message}
 
 
 def _parse(message: str | RequestError) -> Json:
@@ -65,7 +68,9 @@ def _parse(message: str | RequestError) -> Json:
     return data
 
 
-async def _act(service: Service, card: ModelCard, action: str, data: Json) -> AsyncGenerator[Json]:
+async def _act(visit: Visit, card: ModelCard, action: str, data: Json) -> AsyncGenerator[Json]:
+    service, limits = visit.service, visit.limits
+
     async def tokenize(text: str) -> list[int]:
         return await service.tokenizers.tokenize(card.base, Text(text, add_special_tokens=False))
 
@@ -73,9 +78,9 @@ async def _act(service: Service, card: ModelCard, action: str, data: Json) -> As
     if action == "echo":
         yield {}
     elif action == "estimateToken":
-        yield {"response": len(await tokenize(wire.validate(_Text, data).text))}
+        yield {"response": len(await tokenize(wire.validate(_Text, data, limits).text))}
     elif action == "leftTrim":
-        trim = wire.validate(_Trim, data, strict=False)
+        trim = wire.validate(_Trim, data, limits, strict=False)
         tokens, vocabulary = (
             await tokenize(trim.text),
             await service.tokenizers.vocabulary(card.base),
@@ -83,7 +88,7 @@ async def _act(service: Service, card: ModelCard, action: str, data: Json) -> As
         cut = len(tokens) - trim.length
         yield {"response": _tail_text(vocabulary, tokens[cut:]) if cut > 0 else trim.text}
     else:
-        infer = wire.validate(_Infer, data, strict=False)
+        infer = wire.validate(_Infer, data, limits, strict=False)
         async with aclosing(_infer(service, card, infer, action != "oneShotInfer")) as replies:
             async for reply in replies:
                 yield reply

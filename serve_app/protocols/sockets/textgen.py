@@ -6,8 +6,11 @@ from contextlib import aclosing, suppress
 from pydantic import Field
 from pydantic_core import from_json
 
-from serve_app.errors import RequestError, for_client
+from serve_app.config import Limits
+from serve_app.errors import RequestError
 from serve_app.protocols import wire
+from serve_app.protocols.gate import Visit
+from serve_app.protocols.limits import check_depth
 from serve_app.protocols.wire import Count, Json, Wire
 from serve_app.service import Generation, Service
 from serve_app.types import Request, Text
@@ -31,31 +34,33 @@ class _Prompt(Wire):
 
 
 async def respond(
-    service: Service, model: str | None, echo_plain: bool, message: str | RequestError
+    model: str | None, echo_plain: bool, visit: Visit, message: str | RequestError
 ) -> AsyncGenerator[Json]:
     sent, ending = 0, {}
     try:
         if isinstance(message, RequestError):
             raise message
-        given = _as_json_prompt(message)
-        prompt = given or _Prompt(prompt=message, stopping_strings=["Human:"])
-        generation = await _prepare(service, model, prompt, echo_plain and not given)
+        given = _as_json_prompt(message, visit.limits)
+        prompt = given or _Prompt.model_construct(prompt=message, stopping_strings=["Human:"])
+        generation = await _prepare(visit.service, model, prompt, echo_plain and not given)
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
                 if delta.text:
                     yield {"event": "text_stream", "message_num": sent, "text": delta.text}
                     sent += 1
     except Exception as error:
-        ending = {"error": for_client(error).message}
+        ending = {"error": visit.fail(error).message}
     yield {"event": "stream_end", "message_num": sent, **ending}
 
 
-def _as_json_prompt(message: str) -> _Prompt | None:
+def _as_json_prompt(message: str, limits: Limits) -> _Prompt | None:
     data = None
     with suppress(ValueError):
         data = from_json(message.removeprefix("\ufeff"))
-    is_prompt = isinstance(data, dict) and "prompt" in data
-    return wire.validate(_Prompt, data, strict=False) if is_prompt else None
+    if not isinstance(data, dict) or "prompt" not in data:
+        return None
+    check_depth(data, limits)
+    return wire.validate(_Prompt, data, limits, strict=False)
 
 
 async def _prepare(service: Service, model: str | None, prompt: _Prompt, echo: bool) -> Generation:

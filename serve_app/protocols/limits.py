@@ -1,0 +1,48 @@
+"""What keeps a large request from costing the others: the config's limits, and a thread."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import ValidationInfo
+
+from serve_app.config import MAX_JSON_DEPTH, Limits
+from serve_app.errors import RequestError
+from serve_app.text.grammars import is_deeper
+
+Parsed = TypeVar("Parsed")
+
+_SMALL_BYTES = 32 << 10
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """A validator that holds a number, or a list's length, to the limit that it names."""
+
+    limit: str
+
+    def __call__(self, value: Any, info: ValidationInfo) -> Any:
+        most = getattr(info.context, self.limit)
+        if isinstance(value, list) and len(value) > most:
+            raise ValueError(f"it may have {most} items at most")
+        if isinstance(value, int | float) and value > most:
+            raise ValueError(f"it may be {most} at most")
+        return value
+
+
+async def parse_aside(size: int, parse: Callable[..., Parsed], *arguments: Any) -> Parsed:
+    """A large request is parsed on a thread, so that running streams go on."""
+    if size < _SMALL_BYTES:
+        return parse(*arguments)
+    return await asyncio.to_thread(parse, *arguments)
+
+
+def most_objects(limits: Limits) -> int:
+    return max(50_000, 5 * limits.messages)
+
+
+def check_depth(data: Any, limits: Limits) -> None:
+    # At its own limit the parser has checked, and far faster.
+    if limits.json_depth < MAX_JSON_DEPTH and is_deeper(data, limits.json_depth + 1):
+        raise RequestError(f"The request's JSON is nested deeper than {limits.json_depth} levels.")
