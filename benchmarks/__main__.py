@@ -7,6 +7,8 @@ from dataclasses import asdict
 
 from benchmarks import targets
 from benchmarks.isolation import in_new_process
+from serve_app.cli.bench import measure_server
+from serve_app.cli.client import Client
 from serve_app.config import ModelConfig
 from serve_app.load import Result, Workload
 
@@ -49,7 +51,9 @@ def main() -> None:
             results = in_new_process(targets.run, _OURS[kind], config, workload)
         else:
             base, name, *pid = name.split(",")
-            results = asyncio.run(targets.url(base, name, int(pid[0]) if pid else None, workload))
+            results = asyncio.run(
+                measure_server(Client(base, None), name, workload, *map(int, pid))
+            )
         baseline = baseline or results
         for result, peer in zip(results, baseline, strict=True):
             _show(name, result, result.tokens_per_s / peer.tokens_per_s, args.json)

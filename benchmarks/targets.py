@@ -1,7 +1,6 @@
 """The things that can be put under load."""
 
 import asyncio
-import json
 import os
 import socket
 import subprocess
@@ -12,10 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import aiohttp
 import yaml
 
 from serve_app.catalog import describe
+from serve_app.cli.bench import measure_server
+from serve_app.cli.client import Client
 from serve_app.config import ModelConfig
 from serve_app.load import TEMPERATURE, TOP_P, Result, Workload, measure
 from serve_app.types import Job, SamplingParams
@@ -50,29 +50,7 @@ async def engine(model: ModelConfig, workload: Workload) -> list[Result]:
 async def server(model: ModelConfig, workload: Workload) -> list[Result]:
     """`tokenray serve`, over HTTP."""
     with serving(model) as (address, _, pid):
-        return await url(f"{address}/v1", model.name, pid, workload)
-
-
-async def url(base: str, model: str, pid: int | None, workload: Workload) -> list[Result]:
-    """Any server of OpenAI's completions."""
-    settings = {"model": model, "temperature": TEMPERATURE, "top_p": TOP_P, "ignore_eos": True}
-    streaming = {"stream": True, "stream_options": {"include_usage": True}}
-
-    async def generate(prompt: str, length: int) -> AsyncIterator[int]:
-        body = {**settings, **streaming, "prompt": prompt, "max_tokens": length}
-        count = 0
-        async with http.post(f"{base}/completions", json=body, raise_for_status=True) as reply:
-            async for line in reply.content:
-                if line.startswith(b"data: {"):
-                    # Chunks are not tokens, so only the usage at the end gives the count.
-                    usage = json.loads(line[6:]).get("usage")
-                    count = usage["completion_tokens"] if usage else count
-                    yield count
-
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    timeout = aiohttp.ClientTimeout(900)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
-        return await measure(generate, workload, pid)
+        return await measure_server(Client(address, None), model.name, workload, pid)
 
 
 async def script(model: ModelConfig, workload: Workload) -> list[Result]:

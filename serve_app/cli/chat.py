@@ -1,0 +1,83 @@
+"""`tokenray chat`: a conversation in the terminal, or one answer in a pipe."""
+
+import sys
+from contextlib import closing, suppress
+from typing import Any
+
+import typer
+
+from serve_app.cli.client import Client, ClientError, printable
+
+
+class Chat:
+    def __init__(self, client: Client, system: str | None, **settings: Any) -> None:
+        self._client = client
+        self._settings = {key: value for key, value in settings.items() if value is not None}
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, str]] = []
+
+    def converse(self) -> None:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` its editing keys and history)
+        names = [model["id"] for model in self._client.get("/v1/models", "data")]
+        model = self._settings.setdefault("model", next(iter(names), ""))
+        if model not in names:
+            raise ClientError(f"{self._client.url} has no model {model!r}, only {', '.join(names)}")
+        _aside(f"Chatting with {model}. Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.")
+        while True:
+            try:
+                question = input("> ").strip()
+                if question == "/clear":
+                    self._turns.clear()
+                elif question == "/exit":
+                    return
+                elif question:
+                    _aside(f"{_speed(self.ask(question))}\n")
+            except KeyboardInterrupt:
+                print()
+            except EOFError:
+                print()
+                return
+            except ClientError as error:
+                _aside(f"tokenray: {error}\n")
+
+    def ask(self, question: str) -> dict[str, Any]:
+        """Print the answer as it comes, and return its last chunk."""
+        turn = {"role": "user", "content": question}
+        body = {**self._settings, "messages": [*self._opening, *self._turns, turn], "stream": True}
+        answer, chunk = "", {}
+        try:
+            with closing(self._client.events("/v1/chat/completions", body)) as chunks:
+                for chunk in chunks:
+                    for delta in (choice["delta"] for choice in chunk["choices"]):
+                        if reasoning := delta.get("reasoning_content"):
+                            _aside(reasoning, end=False)
+                        answer += delta.get("content") or ""
+                        print(printable(delta.get("content") or ""), end="", flush=True)
+        finally:
+            if answer:  # one that was stopped halfway is part of the conversation too
+                self._turns += [turn, {"role": "assistant", "content": answer}]
+                print()
+        return chunk
+
+
+def piped_question(prompt: str | None) -> str:
+    """The prompt, and then what stdin holds unless it is a terminal."""
+    data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read()
+    piped = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    question = "\n\n".join(filter(None, [(prompt or "").strip(), piped.strip()]))
+    if not question:
+        raise ClientError("there is nothing to ask: give a prompt, or pipe text in")
+    return question
+
+
+def _speed(chunk: dict[str, Any]) -> str:
+    tokens = chunk.get("output_token", 0)
+    seconds = chunk.get("finish_time", 0) - chunk.get("response_time", 0)
+    return (
+        f"{tokens} tokens, {(tokens - 1) / seconds:.0f} tokens/s" if tokens > 1 and seconds else ""
+    )
+
+
+def _aside(text: str, end: bool = True) -> None:
+    typer.secho(printable(text), dim=True, err=True, nl=end)

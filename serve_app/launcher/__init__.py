@@ -1,0 +1,122 @@
+"""`tokenray serve`: runs a Serve config on a Ray of its own, from its checks to its drain."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from serve_app.config import Config
+from serve_app.errors import SetupError, naming_model
+from serve_app.launcher.document import Document
+from serve_app.launcher.local_ray import configure_ray, local_ray, on_stop_signals
+from serve_app.launcher.output import Output
+
+_QUESTION = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": true}'
+_EVERY_INTERFACE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def serve_until_stopped(document: Document, log: Path | None) -> None:
+    """Raises SetupError if the config cannot be served."""
+    on_stop_signals(signal.default_int_handler)
+    configure_ray()
+    schema = document.validated()
+    host, port = schema.http_options.host, schema.http_options.port
+    _check_port(host, port)
+    if schema.grpc_options.grpc_servicer_functions:
+        _check_port("0.0.0.0", schema.grpc_options.port)
+    configs = [_prepare(args) for args in document.all_args]
+    names = ", ".join(model.name for config in configs for model in config.models)
+    with Output(log, port) as output, ExitStack() as stack:
+        if output.log:
+            output.note(f"The log, with a line for each request, is {output.log}", "dim")
+        with output.step("Starting Ray"):
+            _deploy(document, stack.enter_context(local_ray()))
+        with output.step(f"Loading {names or 'the applications'}"):
+            _wait_until_running()
+        with suppress(KeyboardInterrupt):
+            _announce(output, host, port, configs)
+            while True:
+                time.sleep(1)  # a signal that another thread takes is handled only after this
+        _drain(output, max((config.limits.drain_s for config in configs), default=0))
+
+
+def _check_port(host: str, port: int) -> None:
+    if not 0 < port < 2**16:
+        raise SetupError(f"cannot listen on {host}:{port}: a port is from 1 to 65535")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
+        number = getattr(error, "errno", None)
+        reason = os.strerror(number) if number and number > 0 else error
+        raise SetupError(f"cannot listen on {host}:{port}: {reason}") from None
+
+
+def _prepare(args: dict[str, Any]) -> Config:
+    """Find what can be found before Ray starts, and download the weights with a progress bar."""
+    from serve_app.app import bind, describe_all
+
+    config, specs = describe_all(args)
+    bind(config, specs)
+    for spec in specs:
+        with naming_model(spec.card.name):
+            for model in filter(None, [spec, spec.draft]):
+                model.checkpoint.weights_folder(progress=True)
+    return config
+
+
+def _deploy(document: Document, folder: Path) -> None:
+    from ray.serve.scripts import cli
+
+    path = folder / "serve_config.yaml"
+    path.write_text(document.as_yaml())
+    try:
+        cli(["run", str(path), "--non-blocking"], standalone_mode=False)
+    except SystemExit:  # how `serve run` ends after an interrupt, or a fault that it has logged
+        raise SetupError("`serve run` stopped before it had deployed; see the log") from None
+
+
+def _wait_until_running() -> None:
+    from ray import serve
+
+    from serve_app.deployments.status import failure_line
+
+    while True:
+        applications = serve.status().applications.values()
+        for application in applications:
+            if application.status == "DEPLOY_FAILED":
+                parts = application.deployments.values()
+                failed = [part.message for part in parts if part.status == "DEPLOY_FAILED"]
+                raise SetupError(failure_line(failed[0] if failed else application.message))
+        if all(application.status == "RUNNING" for application in applications):
+            return
+        time.sleep(0.2)
+
+
+def _announce(output: Output, host: str, port: int, configs: list[Config]) -> None:
+    output.say(f"Tokenray is serving at {_url(host, port)}", "bold green")
+    url = _url(_EVERY_INTERFACE.get(host, host), port)
+    output.say("Open that in a browser, or try:\n")
+    output.say(f"  curl -N {url}/v1/chat/completions -d '{_QUESTION}'\n")
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _drain(output: Output, limit_s: float) -> None:
+    from ray.exceptions import RayError
+
+    from serve_app.launcher.draining import refuse_new_requests, wait_for_open_requests
+
+    with suppress(RayError):  # a signal to all of Ray's processes leaves nothing to wait for
+        if count := refuse_new_requests():
+            output.note(
+                f"Stopping once {count} open request{'s have' if count > 1 else ' has'} finished, "
+                f"or in {limit_s:g} s. Ctrl-C stops at once."
+            )
+            if not wait_for_open_requests(limit_s):
+                output.note("The time is up, so the open requests are cut.")

@@ -1,0 +1,130 @@
+"""A Serve config as plain data: read from a file or made from flags, and then checked."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from serve_app.config import unknown_key
+from serve_app.errors import SetupError, describe_invalid
+
+if TYPE_CHECKING:
+    from ray.serve.schema import ServeDeploySchema
+
+_DEFAULT = Path(__file__).with_name(
+    "default.yaml"
+)  # a link to serve_config.yaml; a wheel copies it
+_WEIGHTS_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt")
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Keys to set, by where they go. None sets nothing."""
+
+    http_options: Mapping[str, Any] = field(default_factory=dict)
+    args: Mapping[str, Any] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Document:
+    content: dict[str, Any]
+    origin: str  # for messages
+
+    @classmethod
+    def load(cls, targets: Sequence[str], flags: Flags) -> "Document":
+        """`targets` are one config file, or the models for the default config to serve."""
+        files = [target for target in targets if _is_config(target)]
+        if files and len(targets) > 1:
+            raise SetupError(f"{files[0]} is a config, so name no other config or model with it")
+        content = _read(Path(files[0]).expanduser() if files else _DEFAULT)
+        document = cls(content, files[0] if files else "the flags")
+        if targets and not files:
+            document.all_args[0]["models"] = [{"source": source} for source in targets]
+        _set(content, "http_options", flags.http_options)
+        for args in document.all_args:
+            args.update(_given(flags.args))
+            for model in _mappings(args.get("models")):
+                model.update(_given(flags.model))
+        return document
+
+    @property
+    def all_args(self) -> list[dict[str, Any]]:
+        """The `args` of each application that is Tokenray. A config may hold others too."""
+        return [
+            args if isinstance(args := application.get("args"), dict) else {}
+            for application in _mappings(self.content.get("applications"))
+            if str(application.get("import_path")).replace(":", ".") == "serve_app.build"
+        ]
+
+    def validated(self) -> "ServeDeploySchema":
+        from ray.serve import schema
+
+        self._refuse_typos(self.content, schema.ServeDeploySchema)
+        self._refuse_typos(self.content.get("http_options"), schema.HTTPOptionsSchema)
+        self._refuse_typos(self.content.get("grpc_options"), schema.gRPCOptionsSchema)
+        for application in _mappings(self.content.get("applications")):
+            self._refuse_typos(application, schema.ServeApplicationSchema)
+        try:
+            return schema.ServeDeploySchema.model_validate(self.content)
+        except ValidationError as error:
+            parts = filter(None, [self.origin, *describe_invalid(error)])
+            raise SetupError(" ".join(": ".join(parts).split())) from None
+
+    def as_yaml(self) -> str:
+        return yaml.dump(self.content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+    def _refuse_typos(self, section: Any, schema: type[BaseModel]) -> None:
+        """Ray ignores unknown keys, so a misspelt `host` would listen on every interface."""
+        if not isinstance(section, dict):
+            return
+        absent = [key for key in schema.model_fields if key not in section]
+        for key in section:
+            if key not in schema.model_fields and difflib.get_close_matches(
+                str(key).lower(), absent, cutoff=0.75
+            ):
+                raise SetupError(f"{self.origin}: {unknown_key(key, absent)}")
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True  # it would name them `id001`
+
+
+def _is_config(target: str) -> bool:
+    try:
+        path = Path(target).expanduser()
+        if path.is_dir() or path.suffix in _WEIGHTS_SUFFIXES:
+            return False
+        return path.exists() or path.suffix.lower() in (".yaml", ".yml")
+    except (OSError, RuntimeError) as error:  # the second is for `~nobody`
+        raise SetupError(f"cannot read {target}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:  # so that YAML finds the encoding, from a BOM
+            content = yaml.safe_load(file)
+    except (OSError, yaml.YAMLError) as error:
+        raise SetupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} is not a Serve config: it has no 'applications'")
+    return content
+
+
+def _set(content: dict[str, Any], section: str, flags: Mapping[str, Any]) -> None:
+    if _given(flags) and isinstance(present := content.get(section) or {}, dict):
+        content[section] = present | _given(flags)
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def _mappings(items: Any) -> list[dict[str, Any]]:
+    """What has another shape is left for validation to name."""
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
