@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
 def check(document: Document) -> None:
     """Raises SetupError for a mistake, and for a model that does not fit."""
-    document.validated()
+    warning = document.exposure_warning()
     if not document.all_args:
         raise SetupError(f"{document.origin} has no application of 'import_path: serve_app:build'")
     gpus, cluster = _gpu_memories(), survey_cluster()
@@ -63,6 +63,8 @@ def check(document: Document) -> None:
             )
     print_table(["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS"], rows)
     print("Sizes are estimates for this machine, and leave out the KV cache.")
+    if warning:
+        print(warning, file=sys.stderr)
     if problems:
         raise SetupError(problems[0])
 

@@ -27,6 +27,7 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
     _check_port(host, port)
     if schema.grpc_options.grpc_servicer_functions:
         _check_port("0.0.0.0", schema.grpc_options.port)
+    warning = document.exposure_warning()
     configs = [_prepare(args) for args in document.all_args]
     names = ", ".join(model.name for config in configs for model in config.models)
     with Output(log, port) as output, ExitStack() as stack:
@@ -37,7 +38,9 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
         with output.step(f"Loading {names or 'the applications'}"):
             _wait_until_running()
         with suppress(KeyboardInterrupt):
-            _announce(output, host, port, configs)
+            _announce(output, host, port, any(config.needs_keys for config in configs))
+            if warning:
+                output.note(warning, "bold red")
             while True:
                 time.sleep(1)  # a signal that another thread takes is handled only after this
         _drain(output, max((config.limits.drain_s for config in configs), default=0))
@@ -93,14 +96,15 @@ def _wait_until_running() -> None:
                 raise SetupError(failure_line(failed[0] if failed else application.message))
         if all(application.status == "RUNNING" for application in applications):
             return
-        time.sleep(0.2)
+        time.sleep(0.5)
 
 
-def _announce(output: Output, host: str, port: int, configs: list[Config]) -> None:
-    output.say(f"Tokenray is serving at {_url(host, port)}", "bold green")
+def _announce(output: Output, host: str, port: int, needs_key: bool) -> None:
     url = _url(_EVERY_INTERFACE.get(host, host), port)
-    output.say("Open that in a browser, or try:\n")
-    output.say(f"  curl -N {url}/v1/chat/completions -d '{_QUESTION}'\n")
+    key = ' -H "Authorization: Bearer $TOKENRAY_API_KEY"' if needs_key else ""
+    output.say(f"Tokenray is serving at {_url(host, port)}", "bold green")
+    output.say("Open that in a browser to chat, or try:\n")
+    output.say(f"  curl -N {url}/v1/chat/completions{key} -d '{_QUESTION}'\n")
 
 
 def _url(host: str, port: int) -> str:

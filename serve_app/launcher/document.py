@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from serve_app.config import unknown_key
+from serve_app.config import parse_config, unknown_key
 from serve_app.errors import SetupError, describe_invalid
+from serve_app.keys import exposure_warning
 
 if TYPE_CHECKING:
     from ray.serve.schema import ServeDeploySchema
@@ -74,6 +75,14 @@ class Document:
         except ValidationError as error:
             parts = filter(None, [self.origin, *describe_invalid(error)])
             raise SetupError(" ".join(": ".join(parts).split())) from None
+
+    def exposure_warning(self) -> str | None:
+        """Also raises SetupError for keys that cannot be read."""
+        schema = self.validated()
+        # Ray's gRPC proxy listens on every interface, whatever the host.
+        host = "" if schema.grpc_options.grpc_servicer_functions else schema.http_options.host
+        warnings = [exposure_warning(host, parse_config(args)) for args in self.all_args]
+        return next(filter(None, warnings), None)
 
     def as_yaml(self) -> str:
         return yaml.dump(self.content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
