@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The GPU targets install nothing, so that they also run where there is no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: setup serve test test-gpu lint bench bench-gpu
+.PHONY: setup serve test test-gpu lint wheel bench bench-gpu
 
 setup: .venv/installed
 
@@ -14,7 +14,7 @@ setup: .venv/installed
 	touch $@
 
 serve: setup
-	@$(BIN)/tokenray serve '$(CONFIG)'
+	@$(BIN)/tokenray serve '$(CONFIG)' $(ARGS)
 
 test: setup
 	$(BIN)/pytest
@@ -28,6 +28,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: setup
+	rm -rf build  # setuptools would pack what an earlier build left there
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

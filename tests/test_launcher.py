@@ -1,21 +1,35 @@
+import json
+import os
+import re
+import shutil
+import signal
+import site
 import socket
 import subprocess
+import sys
+import tempfile
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import yaml
+from numba.core.caching import UserProvidedCacheLocator
 
+from serve_app.kernels.cpu import jit
+from serve_app.launcher import draining
 from tests.support.models import llama_style_tokenizer, tiny_model
-from tests.support.server import BIN, running, wait_for, write_config
-
-LAUNCH = ("tokenray", "serve")
+from tests.support.server import BIN, ROOT, Clients, free_port, running, wait_for, write_config
 
 
 @pytest.fixture
 def model(tmp_path):
-    tiny_model(tmp_path / "my model")
-    llama_style_tokenizer().save_pretrained(tmp_path / "my model")
+    tokenizer = llama_style_tokenizer()
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    tokenizer.save_pretrained(tmp_path / "my model")
+    tiny_model(tmp_path / "my model", vocab_size=len(tokenizer), max_position_embeddings=2**16)
     return {"source": str(tmp_path / "my model")}
 
 
@@ -59,22 +73,148 @@ def test_bare_serve_run_logs_the_same_line(model, tmp_path):
 
 def test_a_model_that_fails_to_load_ends_the_launch(model, tmp_path):
     (tmp_path / "my model/model.safetensors").write_bytes(b"cut short")
-    with running(write_config(tmp_path, [model]), LAUNCH) as server:
+    with launched(BIN, tmp_path, write_config(tmp_path, [model]), "--log", "-") as server:
         assert server.process.wait(240) == 1
-        assert "model.safetensors is damaged" in server.log.splitlines()[-1]
+        assert "ServeController" in server.shown()
+        assert "model.safetensors is damaged" in server.shown().splitlines()[-1]
 
 
-def test_it_serves_and_leaves_no_process(model, tmp_path):
-    with running(write_config(tmp_path, [model]), LAUNCH) as server:
-        wait_for(lambda: f"Tokenray is serving at {server.url}" in server.log, 240)
-        assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 2}).ok
-        family = server.process.children(recursive=True)
+@contextmanager
+def launched(commands, folder, *arguments, **environment):
+    """`tokenray serve` in a process group of its own, as a shell starts it."""
+    server = Clients(free_port())
+    with tempfile.TemporaryDirectory(dir="/tmp") as short, (folder / "shown").open("w") as shown:
+        server.process = psutil.Popen(
+            [commands / "tokenray", "serve", *arguments, "--port", str(server.port)],
+            cwd=folder,
+            env=os.environ | {"RAY_TMPDIR": short, "XDG_STATE_HOME": str(folder), **environment},
+            stdout=shown,
+            stderr=shown,
+            process_group=0,
+        )
+        server.shown = (folder / "shown").read_text
+        try:
+            yield server
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in [*server.process.children(recursive=True), server.process]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+def wait_until_serving(server):
+    wait_for(lambda: "curl" in server.shown() or server.process.poll() is not None, 600)
+    assert f"Tokenray is serving at {server.url}\n" in server.shown()
+    return server.process.children(recursive=True)
+
+
+def stream(server, tokens):
+    body = {"max_tokens": tokens, "ignore_eos": True}
+    return server.client.completions.create(model="tiny", prompt="a", stream=True, extra_body=body)
+
+
+def living(processes):
+    alive = psutil.wait_procs(processes, timeout=1)[1]
+    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_ctrl_c_finishes_running_and_queued_requests_and_leaves_no_process(model, tmp_path):
+    config = write_config(tmp_path, [model | {"name": "tiny", "max_batch": 1, "threads": 1}])
+    with launched(BIN, tmp_path, config) as server, ThreadPoolExecutor() as threads:
+        family = wait_until_serving(server)
         # Ray's dashboard is what would ask the cloud metadata addresses, but for this file.
         homes = {p.environ()["HOME"] for p in family if "dashboard.py" in " ".join(p.cmdline())}
         [home] = map(Path, homes)
         assert home.name.startswith("tokenray-")
         assert (home / "ray_bootstrap_config.yaml").exists()
-        server.process.terminate()
-        assert server.process.wait(60) == 0
-        alive = psutil.wait_procs(family, timeout=10)[1]
-        assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+
+        def status():
+            return server.get("/status").json()["models"]["tiny"]
+
+        replica = psutil.Process(status()["replicas"][0]["pid"])
+        with server.socket("/api/v1/stream"):  # an idle socket must not hold the server up
+            first = stream(server, 6000)
+            replica.suspend()  # so that the stream is still open when the signal comes
+            second = threads.submit(lambda: list(stream(server, 5)))
+            wait_for(lambda: status()["queued"])
+            os.killpg(server.process.pid, signal.SIGINT)
+            wait_for(lambda: "Stopping once" in server.shown())
+            assert server.post("/v1/completions", {"prompt": "a"}).status_code == 503
+            assert server.get("/health").status_code == 503
+            replica.resume()
+            assert list(first)[-1].usage.completion_tokens == 6000
+            assert second.result()[-1].usage.completion_tokens == 5
+            assert server.process.wait(120) == 0
+        assert living(family) == []
+        assert not home.exists()
+
+
+def test_the_drain_ends_at_its_limit(monkeypatch):
+    monkeypatch.setattr(draining, "refuse_new_requests", lambda: 1)
+    monkeypatch.setattr(draining, "_replicas_are_busy", lambda: True)
+    assert draining.wait_for_open_requests(0.1) is False
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """The commands of a new environment with our wheel, which borrows this one's dependencies."""
+    source, environment = tmp_path / "source", tmp_path / "environment"
+    shutil.copytree(ROOT / "serve_app", source / "serve_app", symlinks=True)
+    for name in ("pyproject.toml", "README.md", "serve_config.yaml"):
+        shutil.copy(ROOT / name, source)
+    venv.create(environment, symlinks=True)
+    pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index"]
+    subprocess.check_call([*pip, "wheel", *offline, "--no-build-isolation", source], cwd=tmp_path)
+    shutil.rmtree(source)
+    [wheel], [packages] = tmp_path.glob("*.whl"), environment.glob("lib/*/site-packages")
+    python = environment / "bin/python"
+    install = [*pip, "--python", python, "install", *offline, "--ignore-installed", wheel]
+    subprocess.check_call(install)
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    # Numba files compiled kernels by their source's path. Compiling them again takes a minute.
+    name = UserProvidedCacheLocator.get_suitable_cache_subpath
+    compiled = jit._cache_folder() / name(jit.__file__)
+    if compiled.exists():
+        theirs = name(str(packages / "serve_app/kernels/cpu/jit.py"))
+        shutil.copytree(compiled, tmp_path / "kernels" / compiled.parent.name / theirs)
+    return environment / "bin"
+
+
+def test_the_wheel_serves_elsewhere_and_a_second_signal_stops_it(installed, model, tmp_path):
+    environment = {"PYTHONPATH": "", "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+
+    def shell(line):
+        variables = os.environ | environment | {"no_proxy": "127.0.0.1"}
+        variables["PATH"] = f"{installed}:{variables['PATH']}"
+        return subprocess.check_output(line, shell=True, cwd=tmp_path, env=variables, text=True)
+
+    where = shell("python -c 'import serve_app; print(serve_app.__file__)'")
+    assert where.startswith(str(installed.parent))
+    default = yaml.safe_load(shell("tokenray serve --print-config"))
+    assert default == yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+
+    flags = "--name", "tiny", "--gpu", "0"
+    with launched(installed, tmp_path, "my model", *flags, **environment) as server:
+        family = wait_until_serving(server)
+        environment["TOKENRAY_URL"] = server.url
+        [shown] = re.findall(r"curl .*", server.shown())
+        readme = re.search(r"^curl (.*\\\n)*.*", (ROOT / "README.md").read_text(), re.M)[0]
+        for line in (shown, readme.replace(":8000", f":{server.port}")):
+            assert shell(f"{line} --silent | head -n 1").startswith('data: {"id":"chatcmpl')
+        assert shell("echo a | tokenray chat --temperature 0 --max-tokens 20").strip()
+        assert re.search(r"^tiny +ready .* cpu +fused", shell("tokenray status"), re.M)
+        for file in (ROOT / "serve_app/web/static").iterdir():
+            assert server.get(f"/static/{file.name}").content == file.read_bytes()
+        log = tmp_path / f"tokenray/serve-{server.port}.log"
+        wait_for(lambda: log.read_text().count("/v1/chat/completions") >= 3)
+        assert str(log) in server.shown() and "ServeController" not in server.shown()
+
+        [replica] = json.loads(shell("tokenray status --json"))["models"]["tiny"]["replicas"]
+        with stream(server, 60_000):
+            psutil.Process(replica["pid"]).suspend()  # only a kill ends it now
+            server.process.terminate()
+            wait_for(lambda: "Stopping once" in server.shown())
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+        assert living(family) == []
+        assert "Traceback" not in server.shown()

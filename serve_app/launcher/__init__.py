@@ -4,12 +4,14 @@ import os
 import signal
 import socket
 import time
-from contextlib import ExitStack, suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from serve_app.config import Config
-from serve_app.errors import SetupError, naming_model
+from serve_app.errors import SetupError, first_line, naming_model
 from serve_app.launcher.document import Document
 from serve_app.launcher.local_ray import configure_ray, local_ray, on_stop_signals
 from serve_app.launcher.output import Output
@@ -33,7 +35,7 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
     with Output(log, port) as output, ExitStack() as stack:
         if output.log:
             output.note(f"The log, with a line for each request, is {output.log}", "dim")
-        with output.step("Starting Ray"):
+        with output.step("Starting Ray"), _logging_faults():
             _deploy(document, stack.enter_context(local_ray()))
         with output.step(f"Loading {names or 'the applications'}"):
             _wait_until_running()
@@ -76,10 +78,20 @@ def _deploy(document: Document, folder: Path) -> None:
 
     path = folder / "serve_config.yaml"
     path.write_text(document.as_yaml())
+    cli(["run", str(path), "--non-blocking"], standalone_mode=False)
+
+
+@contextmanager
+def _logging_faults() -> Iterator[None]:
     try:
-        cli(["run", str(path), "--non-blocking"], standalone_mode=False)
-    except SystemExit:  # how `serve run` ends after an interrupt, or a fault that it has logged
-        raise SetupError("`serve run` stopped before it had deployed; see the log") from None
+        yield
+    except SystemExit as error:  # from Ray's own SIGTERM handler, or from `serve run`
+        if error.code == signal.SIGTERM or isinstance(error.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise SetupError("Ray did not start; its log has the cause") from None
+    except Exception as error:  # Ray raises many kinds
+        traceback.print_exc()
+        raise SetupError(f"Ray did not start: {first_line(error)}") from None
 
 
 def _wait_until_running() -> None:

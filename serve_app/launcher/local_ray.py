@@ -16,6 +16,8 @@ def configure_ray() -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # makes the node's address 127.0.0.1
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would fold the requests' lines into one
+    # With its usual 5 s, Serve gives up on a proxy that a busy machine is slow to start.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
 
 
