@@ -7,6 +7,7 @@ from serve_app.kernels.cpu.decoder import Model
 from serve_app.kernels.cpu.matrix import DESCRIPTOR, Format, Matrix
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.runners.fused.architecture import Architecture
+from serve_app.runners.fused.disk_cache import cached
 from serve_app.runners.packing import Packer, Parts, offsets, pieces, stacked_rows
 from serve_app.runners.source import Source
 from serve_app.weights.lora import Adapter, check_fit
@@ -18,12 +19,12 @@ class Weights:
     def __init__(self, arch: Architecture, source: Source) -> None:
         self._arch, self._source, self._arena = arch, source, Arena()
         self._low_rank: list[Matrix] = []
-        packer, tensors = Packer(source), source.tensors
-        names = _embedding_and_head(source, arch)
-        outer = {name: packer.load({name: arch.vocabulary}, arch.hidden, True) for name in {*names}}
-        self.embedding, self.head = (outer[name] for name in names)
+        tensors = source.tensors
         stacks = [_stacks(arch, layer) for layer in range(arch.layers)]
-        self.layers = [[packer.load(*stack) for stack in layer] for layer in stacks]
+        matrices = iter(cached(source, lambda: _pack(source, arch, stacks)))
+        self.layers = [[next(matrices) for _ in layer] for layer in stacks]
+        self.embedding = next(matrices)
+        self.head = next(matrices, self.embedding)
         adapters = np.zeros((len(source.adapters), arch.layers, 4, 2), DESCRIPTOR)
         shapes = {n: (r, k) for layer in stacks for parts, k in layer for n, r in parts.items()}
         for index, adapter in enumerate(source.adapters.values()):
@@ -79,6 +80,15 @@ class Weights:
             self._low_rank.append(Matrix(len(values), values.shape[1], Format.FLOAT32, self._arena))
             self._low_rank[-1].fill(0, values, self._source.team)
         return np.array([matrix.descriptor() for matrix in self._low_rank[-2:]])
+
+
+def _pack(
+    source: Source, arch: Architecture, stacks: list[list[tuple[Parts, int]]]
+) -> list[Matrix]:
+    """The layers' matrices, the embedding, and the head unless that is the embedding."""
+    packer, names = Packer(source), dict.fromkeys(_embedding_and_head(source, arch))
+    outer = [packer.load({name: arch.vocabulary}, arch.hidden, True) for name in names]
+    return [packer.load(*stack) for layer in stacks for stack in layer] + outer
 
 
 def _embedding_and_head(source: Source, arch: Architecture) -> tuple[str, str]:

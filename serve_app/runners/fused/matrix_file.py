@@ -1,0 +1,66 @@
+"""Packed matrices in one file, laid out as an arena lays them out in memory.
+
+It has a key of up to 64 bytes, the arrays, their shapes as JSON, its length, and a checksum.
+"""
+
+import json
+import mmap
+import os
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.kernels.cpu.matrix import Format, Matrix
+from serve_app.kernels.cpu.memory import Arena, lazy_zeros
+
+# Mapped, replicas share the weights and start sooner. Read, the weights are on huge pages.
+MAPPED = False
+
+_ALIGNMENT = 64  # as `Arena`'s
+
+
+class _FilledArena(Arena):
+    """Hands out memory that already holds what each array should."""
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self._rest = memory
+
+
+def write_matrices(file: IO[bytes], key: str, matrices: list[Matrix]) -> None:
+    shapes = []
+    pieces: list[Any] = [key.encode().ljust(_ALIGNMENT)]
+    for matrix in matrices:
+        order = np.empty(0, np.int32) if matrix.order is None else matrix.order
+        shapes.append([matrix.rows, matrix.inputs, matrix.format, matrix.group, len(order)])
+        for array in (order, matrix.weights, matrix.groups, matrix.bias):  # as `Matrix` takes them
+            pieces += [array.reshape(-1).view(np.uint8), bytes(-array.nbytes % _ALIGNMENT)]
+    index, checksum = json.dumps(shapes).encode(), 0
+    for piece in (*pieces, index, len(index).to_bytes(4)):
+        file.write(piece)
+        checksum = zlib.crc32(piece, checksum)
+    file.write(checksum.to_bytes(4))
+
+
+def read_matrices(path: Path, key: str) -> list[Matrix]:
+    """Raises ValueError if the file is damaged, or was written under another key."""
+    with path.open("rb") as file:
+        if file.read(len(key)) != key.encode():
+            raise ValueError("it is of other weights, settings or code")
+        size = file.seek(0, os.SEEK_END)
+        if MAPPED:
+            memory = np.frombuffer(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ), np.uint8)
+        else:
+            memory = lazy_zeros((size,), np.uint8, huge_pages=True)
+            file.seek(0)
+            file.readinto(memory.data)
+    if zlib.crc32(memory[:-4].data) != int.from_bytes(memory[-4:].data):
+        raise ValueError("its checksum is wrong")
+    index = memory[-8 - int.from_bytes(memory[-8:-4].data) : -8].tobytes()
+    arena, matrices = _FilledArena(memory[_ALIGNMENT:]), []
+    for rows, inputs, format, group, ordered in json.loads(index):
+        order = arena.zeros((ordered,), np.int32) if ordered else None
+        matrices.append(Matrix(rows, inputs, Format(format), arena, group, order))
+    return matrices
