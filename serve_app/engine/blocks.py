@@ -24,6 +24,9 @@ class BlockPool:
     def held(self) -> int:
         return len(self._holders)
 
+    def is_published(self, digest: bytes) -> bool:
+        return digest in self._by_digest
+
     def acquire(self, count: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
         """Take `count` blocks, reusing as much of `prefix` as is published.
 

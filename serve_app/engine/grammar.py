@@ -1,5 +1,6 @@
 """Keeping a sequence inside a grammar, with llguidance."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,12 @@ class Grammar:
         allowed[[token for token in self._ends if token < vocabulary]] = False
         allowed[list(self._stops)] = self._matcher.is_accepting()
         return allowed
+
+    def fork(self) -> "Grammar":
+        """A copy that advances on its own. Not every grammar can roll back."""
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -24,13 +24,11 @@ logger = logging.getLogger(__name__)
 # kernels. So a stream's first and last tokens leave at once, and the others at an interval that
 # grows with the number of streams.
 _MIN_INTERVAL_S, _INTERVAL_PER_STREAM_S, _MAX_INTERVAL_S = 0.05, 0.012, 0.25
-_HEARTBEAT_S = 2.0
 
 
 @dataclass(eq=False)
 class _Stream:
     reports: asyncio.Queue[Progress] = field(default_factory=asyncio.Queue)
-    reported_at: float = 0.0
     has_tokens: bool = False
 
 
@@ -75,8 +73,12 @@ class EngineLoop:
             self._commands.put(partial(self._cancel, stream))
 
     def _add(self, stream: _Stream, job: Job, grammar: "Grammar | None") -> None:
-        stream.reported_at = time.monotonic()
-        self._sequences[stream] = self.engine.add(job, grammar)
+        try:
+            self._sequences[stream] = self.engine.add(job, grammar)
+        except Exception:
+            logger.exception("A job could not be started")
+            failure = Progress(error=GenerationError("The model could not start this request."))
+            self._event_loop.call_soon_threadsafe(_deliver, [(stream, failure)])
 
     def _cancel(self, stream: _Stream) -> None:
         if sequence := self._sequences.pop(stream, None):
@@ -90,13 +92,7 @@ class EngineLoop:
                     return
                 command()
             self._step_began = time.monotonic()
-            try:
-                self.engine.step()
-            except Exception:
-                logger.exception("A step failed, and with it the requests in its batch")
-                for sequence in list(self.engine.scheduler.running):
-                    sequence.progress.error = GenerationError("The model failed on this batch.")
-                    self.engine.cancel(sequence)
+            self.engine.step()  # what escapes it is no request's fault, and ends the thread
             self._step_began = None
             self._report()
 
@@ -113,9 +109,8 @@ class EngineLoop:
                 del self._sequences[stream]
             elif progress.tokens and (flush or not stream.has_tokens):
                 stream.has_tokens = True
-            elif now - stream.reported_at < _HEARTBEAT_S:
+            elif not (progress.prompt_scores and flush):
                 continue
-            stream.reported_at = now
             due.append((stream, sequence.report()))
         if due:
             self._event_loop.call_soon_threadsafe(_deliver, due)

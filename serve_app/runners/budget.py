@@ -21,15 +21,20 @@ def thread_count(config: "ModelConfig") -> int:
     return math.ceil(config.cpus) if config.cpus else _usable_cores()
 
 
-def check_weights_fit(config: "ModelConfig", tensors: Tensors, available: int) -> None:
-    """Refuse a model before loading it would have the process killed."""
+def weight_bytes(config: "ModelConfig", tensors: Tensors) -> int:
+    """About what the weights take once loaded."""
     needed = sum(path.stat().st_size for path in tensors.files)
     bytes_each = {"int4": 0.6, "int8": 1.1}.get(config.quantize) or {"float32": 4}.get(
         config.dtype, 2
     )
     if config.quantize != "none" or config.dtype != "auto":
         needed += int(bytes_each * tensors.float_count) - tensors.float_bytes
-    if needed > available:
+    return needed
+
+
+def check_weights_fit(config: "ModelConfig", tensors: Tensors, available: int) -> None:
+    """Refuse a model before loading it would have the process killed."""
+    if (needed := weight_bytes(config, tensors)) > available:
         advice = "choose a smaller model" if config.quantize == "int4" else "try 'quantize: int4'"
         raise SetupError(
             f"its weights need {needed / GIB:.1f} GiB, but {available / GIB:.1f} are free; {advice}"

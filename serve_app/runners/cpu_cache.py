@@ -37,6 +37,7 @@ def make_cache(source: Source, shape: AttentionShape, blocks: int | None = None)
     blocks = blocks or kv_block_count(
         source.config, math.prod(block) * dtype.itemsize, -(-context // PAGE)
     )
+    blocks = min(blocks, source.cache_tokens // PAGE)
     rows = source.team.size, shape.run_tokens * shape.heads // shape.kv_heads
     return Cache(
         heads=shape.heads,

@@ -1,5 +1,6 @@
 """All that a runner is built from."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -25,17 +26,17 @@ class Source:
     gptq: GptqSettings | None
     adapters: dict[str, Adapter]
     team: Team
+    cache_tokens: int  # the most that its KV cache may hold, whatever memory there is
 
     @classmethod
-    def open(cls, spec: ModelSpec) -> Self:
+    def open(cls, spec: ModelSpec, cache_tokens: int = sys.maxsize) -> Self:
         folder = spec.checkpoint.weights_folder()
         settings = GptqSettings.read(folder)
         tensors = Tensors(folder, settings.base_name)
         adapters = {name: read_adapter(at.weights_folder()) for name, at in spec.adapters.items()}
         gptq = settings if is_gptq(tensors) else None
-        return cls(
-            spec.config, spec.card, folder, tensors, gptq, adapters, Team(thread_count(spec.config))
-        )
+        team = Team(thread_count(spec.config))
+        return cls(spec.config, spec.card, folder, tensors, gptq, adapters, team, cache_tokens)
 
     @property
     def quantized(self) -> bool:
@@ -43,5 +44,6 @@ class Source:
 
     @property
     def step_tokens(self) -> int:
-        least = 1024 if self.config.compute_device == "cuda" else 128
+        """The most in a step. Beside running streams, a long prompt gets fewer."""
+        least = 1024 if self.config.compute_device == "cuda" else 256
         return max(least, 2 * self.config.max_batch)

@@ -40,6 +40,23 @@ def test_closing_a_stream_frees_its_sequence(team):
     assert run(FakeRunner(block_count=10**5, max_context=10**6), team, scenario) == (True, 0)
 
 
+def test_a_job_that_cannot_be_added_fails_alone(team):
+    async def scenario(loop):
+        jobs = job([1], max_tokens=30), job([2**40]), job([])
+        return await asyncio.gather(*(reports(loop, job) for job in jobs)), loop.alive
+
+    (served, [overflowing], [empty]), alive = run(FakeRunner(), team, scenario)
+    assert (overflowing.error.status, empty.error.status, alive) == (500, 400, True)
+    assert [token for progress in served for token in progress.tokens] == continuation([1], 30)
+
+
+def test_prompt_scores_leave_before_any_token(team):
+    scored = job([1] * 60, max_tokens=1, logprobs=0, score_prompt=True)
+    got = run(FakeRunner(), team, lambda loop: reports(loop, scored))
+    assert (len(got[0].prompt_scores), got[0].tokens) == (16, [])
+    assert sum(len(progress.prompt_scores) for progress in got) == 59
+
+
 def test_the_loop_outlives_a_failed_step(team):
     class Flaky(FakeRunner):
         def forward(self, batch):

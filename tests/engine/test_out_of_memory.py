@@ -41,7 +41,7 @@ def test_the_youngest_is_preempted_and_full_steps_come_back(team):
     assert (engine.scheduler.running, list(engine.scheduler.waiting)) == ([old], [young])
     finish(engine)
     finish(engine, job([3] * 16, max_tokens=1))
-    assert (runner.steps[1], runner.steps[-1]) == ([(0, 6)], [(0, 16)])
+    assert (runner.steps[1], runner.steps[-1]) == ([(0, 5), (0, 1)], [(0, 16)])
 
 
 @pytest.mark.parametrize("shares_blocks", [True, False])

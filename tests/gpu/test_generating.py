@@ -1,6 +1,7 @@
 """Whole models through the GPU path, against transformers."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,18 @@ from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 from benchmarks import gpu as benchmark
-from benchmarks.random_models import gpu_engine, random_model, save_model
+from benchmarks.random_models import Settings, gpu_engine, random_model, save_model
+from serve_app.catalog import describe
 from serve_app.engine.runner import Chunk
 from serve_app.errors import SetupError
 from serve_app.kernels import reference
 from serve_app.runners.gpu.checks import use_gptq_kernel
 from serve_app.runners.gpu.devices import CudaGpus
+from serve_app.runners.loading import load_engine
 from serve_app.runners.paged.graphs import DecodeBuffers, bucket_sizes
 from serve_app.types import Job, SamplingParams
 from tests.gpu.hardware import DEVICE, HALF, HAS_CUDA, CpuAsGpus, worst_row_error
+from tests.support.fake_runner import Knowing
 
 cuda = pytest.importorskip("serve_app.kernels.cuda")
 
@@ -86,6 +90,40 @@ def test_generation_through_kernels_and_graphs(shape, four_bits, dtype, bound, t
     before = getattr(engine.runner.gpus, "replays", 0)
     check_answers(model.float(), engine, bound)  # three sequences, padded to four
     assert HAS_CUDA or engine.runner.gpus.replays == before + 3
+    if dtype == torch.float32:  # here, since loading takes the interpreter long
+        check_drafts_in_a_graph_with_one_wait(model, engine)
+
+
+def check_drafts_in_a_graph_with_one_wait(model, engine):
+    prompt = PROMPTS[2][:14]  # so that the draft crosses into another block
+    want = model.generate(torch.tensor([prompt], device=DEVICE), max_new_tokens=5, do_sample=False)
+    engine.speculator.drafter = Knowing([want[0].tolist()], wrong_at={17})
+    sequence = engine.add(Job(prompt, SamplingParams(5, temperature=0, logprobs=0)))
+    engine.drafted = engine.accepted = 0
+    engine.step()
+    before = getattr(engine.runner.gpus, "replays", 0)
+    with HostReads() as reads:
+        engine.step()
+    engine.step()
+    assert (reads.seen, engine.drafted, engine.accepted) == (["cpu"], 3, 2)
+    assert HAS_CUDA or engine.runner.gpus.replays == before + 2
+    logprobs = model(want).logits[0, 13:-1].log_softmax(1).max(1).values
+    assert sequence.tokens.tolist() == want[0].tolist()
+    got = [score.logprob for score in sequence.progress.scores]
+    assert got == pytest.approx(logprobs.tolist(), abs=1e-3)
+
+
+def test_a_draft_model_shares_the_gpu(tiny, tmp_path, use_gpus):
+    if not HAS_CUDA:
+        use_gpus(CpuAsGpus(has_triton=False))
+    spec = describe(Settings(str(tmp_path)))
+    engine = load_engine(replace(spec, draft=spec))
+    drafter = engine.speculator.drafter
+    drafter.cost = 0.1  # as if it were a tenth of the size
+    assert drafter.runner.block_count == 16384 // 16 < engine.runner.block_count
+    for prompt, answer in zip(PROMPTS, run(engine, 8), strict=True):
+        check_answer(tiny, prompt, answer)
+    assert engine.accepted > 3
 
 
 def test_an_act_order_checkpoint_with_a_short_group_gives_its_tools_logits(use_gpus, caplog):

@@ -24,6 +24,7 @@ class FakeRunner:
 
     name, device = "fake", "cpu"
     block_size, shares_blocks = 4, True
+    next_token = staticmethod(next_token)
 
     def __init__(self, block_count=64, max_step_tokens=16, max_context=64):
         self.block_count, self.max_context = block_count, max_context
@@ -41,5 +42,28 @@ class FakeRunner:
         for chunk in batch:
             end = chunk.start + len(chunk.tokens)
             context = self.cache[list(chunk.blocks)].ravel().tolist()
-            answers += [next_token(context[: n + 1]) for n in range(end - chunk.logits, end)]
+            answers += [self.next_token(context[: n + 1]) for n in range(end - chunk.logits, end)]
         return np.eye(VOCABULARY, dtype=np.float32)[answers]
+
+
+class Knowing:
+    """A drafter that has seen the texts to come, and errs only at the positions `wrong_at`."""
+
+    cost = 0.0
+
+    def __init__(self, texts, wrong_at=()):
+        self.texts, self.wrong_at = texts, wrong_at
+
+    def chances(self, sequence):
+        return [0.99] * 6
+
+    def guess(self, counts):
+        return {sequence: self._rest(sequence)[:count] for sequence, count in counts.items()}
+
+    def forget(self, sequence):
+        pass
+
+    def _rest(self, sequence):
+        known = sequence.tokens.tolist()
+        text = next((text for text in self.texts if text[: len(known)] == known), [])
+        return [token ^ (at in self.wrong_at) for at, token in enumerate(text)][len(known) :]

@@ -58,7 +58,7 @@ class GpuSteps:
                 probe()  # the model's own tensors have other strides, and so other compiled code
                 checked = self.cache.kernels
             self.cache.kernels = checked
-        self.cache.resize(self._count_blocks(source))
+        self.cache.resize(min(self._count_blocks(source), source.cache_tokens // BLOCK_SIZE))
         # The reference reads lengths on the host, and a graph is captured on one device.
         if self.cache.kernels is not reference and len(self._gpus.devices) == 1:
             with or_the_reference("CUDA graphs"):

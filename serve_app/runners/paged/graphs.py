@@ -28,7 +28,10 @@ def bucket_sizes(max_batch: int) -> list[int]:
 
 
 class DecodeBuffers:
-    """One token for each sequence. Padding is a token at position 0 of the spare block."""
+    """Each token is a row with a block table of its own. Padding is a token in the spare block.
+
+    A sequence may have several, since a layer writes all keys and values before any row attends.
+    """
 
     def __init__(self, rows: int, max_context: int, spare_block: int, device: torch.device) -> None:
         self._spare, self._device = spare_block, device
@@ -45,11 +48,12 @@ class DecodeBuffers:
     def fill(self, batch: Sequence[Chunk], size: int) -> None:
         columns = np.zeros((3, size), np.int32)
         columns[2] = self._spare * BLOCK_SIZE
-        width = max((chunk.start for chunk in batch), default=0) // BLOCK_SIZE + 1
+        rows = [(c, *at) for c in batch for at in enumerate(c.tokens, c.start)]
+        width = max((position for _, position, _ in rows), default=0) // BLOCK_SIZE + 1
         tables = np.full((size, width), self._spare, np.int32)
-        for row, chunk in enumerate(batch):
-            page, place = divmod(chunk.start, BLOCK_SIZE)
-            columns[:, row] = chunk.tokens[0], chunk.start, chunk.blocks[page] * BLOCK_SIZE + place
+        for row, (chunk, position, token) in enumerate(rows):
+            page, place = divmod(position, BLOCK_SIZE)
+            columns[:, row] = token, position, chunk.blocks[page] * BLOCK_SIZE + place
             tables[row, : page + 1] = chunk.blocks[: page + 1]
         self._columns[:, :size] = upload(columns, np.int32, self._device)
         self._tables[:size, :width] = upload(tables, np.int32, self._device)
@@ -70,15 +74,16 @@ class DecodeGraphs:
         self._replays = {size: gpus.capture(partial(self._compute, size)) for size in sizes[::-1]}
 
     def can_run(self, batch: Sequence[Chunk]) -> bool:
-        return len(batch) <= self.sizes[-1] and all(
-            len(chunk.tokens) == chunk.logits == 1 and not chunk.job.adapter for chunk in batch
+        return sum(chunk.logits for chunk in batch) <= self.sizes[-1] and all(
+            len(chunk.tokens) == chunk.logits and not chunk.job.adapter for chunk in batch
         )
 
     def run(self, batch: Sequence[Chunk]) -> Tensor:
-        size = next(size for size in self.sizes if size >= len(batch))
+        rows = sum(chunk.logits for chunk in batch)
+        size = next(size for size in self.sizes if size >= rows)
         self._buffers.fill(batch, size)
         self._replays[size]()
-        return self._logits[: len(batch)]
+        return self._logits[:rows]
 
     def both_ways(self, batch: Sequence[Chunk], size: int) -> tuple[Tensor, Tensor]:
         """The logits of the graph of `size`, and those of the same padded batch without it."""
