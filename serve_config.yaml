@@ -6,13 +6,17 @@ http_options:
 logging_config:
   enable_access_log: false
 
-# Ray Serve's quicker path for streams: it takes about a third of the CPU time a chunk.
 controller_options:
   runtime_env: &streaming
     env_vars:
+      # Ray Serve's quicker path for streams: it takes about a third of the CPU time a chunk.
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
+      # A frozen replica would keep its GPU while Ray waits for it to drain.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      # Drops clients that fall behind their answers.
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.deployments.proxy:middlewares
 
 applications:
   - name: tokenray

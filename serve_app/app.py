@@ -2,22 +2,25 @@
 
 import logging
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from serve_app.catalog import ModelSpec, describe
-from serve_app.config import Config, parse_config
-from serve_app.deployments.autoscaling import autoscaling_config
+from serve_app.config import Config, Limits, parse_config
+from serve_app.deployments.autoscaling import autoscaling_config, frontend_autoscaling
+from serve_app.deployments.cores import check_cores, survey_frontend
 from serve_app.deployments.gpus import Cluster, assign_gpus, survey_cluster
 from serve_app.deployments.ingress import Ingress
 from serve_app.deployments.replica import ModelReplica
+from serve_app.deployments.router import Router
 from serve_app.deployments.tokenizer import TokenizerReplica
 from serve_app.errors import SetupError, naming_model
 
 _UNLIMITED = 100_000  # requests at once; the limits that count are each model's own
-_DRAIN_S = 600.0  # Ray's 20 s would cut long streams when a replica is replaced
 
 
 def build_application(args: Mapping[str, Any]) -> serve.Application:
@@ -38,31 +41,57 @@ def describe_all(
 
 
 def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
-    tokenizer = _deployment(TokenizerReplica, "tokenizer").bind(specs)
-    models = [_bind_model(index, spec, tokenizer) for index, spec in enumerate(specs)]
-    ingress = _deployment(serve.ingress()(Ingress), "ingress")
+    frontend, limits = survey_frontend(), config.limits
+
+    def on_frontend(cls: type, name: str, target_requests: int) -> Any:
+        return _deployment(
+            cls,
+            name,
+            limits,
+            ray_actor_options={"num_cpus": 0, "resources": {frontend.resource: 0.001}},
+            max_ongoing_requests=_UNLIMITED,
+            autoscaling_config=frontend_autoscaling(frontend.cores, target_requests),
+        )
+
+    tokenizer = on_frontend(TokenizerReplica, "tokenizer", 4).bind(specs)
+    models = [_model(spec).bind(spec, tokenizer) for spec in specs]
+    check_cores(config.models)
+    ingress = on_frontend(serve.ingress()(Ingress), "ingress", 512)
     application: serve.Application = ingress.bind(config, specs, models, tokenizer)
     return application
 
 
-def _bind_model(index: int, spec: ModelSpec, tokenizer: Any) -> Any:
+def _model(spec: ModelSpec) -> Any:
     config = spec.config
     with naming_model(config.name):
         autoscaling = autoscaling_config(config)
+    queue = {"model": config.name, "max_batch": config.max_batch, "max_queue": config.max_queue}
     return _deployment(
         ModelReplica,
-        f"model-{index}-{re.sub(r'[^A-Za-z0-9.]+', '-', config.name)[-40:]}",
+        _deployment_name(config.name),
+        spec.limits,
         ray_actor_options={"num_cpus": config.cpus or 0, "num_gpus": config.gpu_share},
         max_ongoing_requests=config.max_batch,
         autoscaling_config=autoscaling,
-    ).bind(spec, tokenizer)
+        request_router_config=RequestRouterConfig(
+            request_router_class=Router, request_router_kwargs=queue
+        ),
+    )
 
 
-def _deployment(cls: type, name: str, **options: Any) -> Any:
-    defaults: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
-        "max_ongoing_requests": _UNLIMITED,
-        "graceful_shutdown_timeout_s": _DRAIN_S,
-        "max_constructor_retry_count": 2,
-    }
-    return serve.deployment(cls, name=name, **(defaults | options))
+def _deployment_name(model: str) -> str:
+    """It depends on no other model, so that waiting jobs outlast a change to the list."""
+    plain = re.sub(r"[^A-Za-z0-9.]+", "-", model)[-40:]
+    return f"model-{plain}" + ("" if plain == model else f"-{zlib.crc32(model.encode()):08x}")
+
+
+def _deployment(cls: type, name: str, limits: Limits, **options: Any) -> Any:
+    return serve.deployment(
+        cls,
+        name=name,
+        graceful_shutdown_timeout_s=limits.drain_s,
+        health_check_period_s=1,  # a dead replica is replaced only once a check has failed
+        health_check_timeout_s=limits.stall_s,
+        max_constructor_retry_count=2,
+        **options,
+    )

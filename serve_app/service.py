@@ -2,15 +2,15 @@
 
 import asyncio
 import copy
-import itertools
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from serve_app.errors import ReplicaLostError, RequestError, UnknownModelError, context_overflow
+from serve_app.errors import RequestError, UnknownModelError, context_overflow
+from serve_app.routing.failover import Failover, Replicas
 from serve_app.text.answer import Answer
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import (
@@ -22,14 +22,11 @@ from serve_app.types import (
     Job,
     Markup,
     ModelCard,
-    Progress,
     Prompt,
     Request,
     SamplingParams,
     Text,
 )
-
-_MAX_LOSSES = 3  # so that a request which kills replicas does not go on doing so
 
 
 class Tokenizers(Protocol):
@@ -44,19 +41,6 @@ class Tokenizers(Protocol):
     async def vocabulary(self, model: str) -> Vocabulary: ...
 
 
-class Replicas(Protocol):
-    """All replicas of one model, and the queue in front of them."""
-
-    card: ModelCard
-    max_batch: int
-
-    def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
-        """With `again`, the job was accepted before, and is not refused for a full queue."""
-        ...
-
-    async def status(self) -> dict[str, Any]: ...
-
-
 @dataclass(frozen=True)
 class Generation:
     """A request that has passed every check, and has not started."""
@@ -65,13 +49,17 @@ class Generation:
     job: Job
     vocabulary: Vocabulary
     markup: Markup
-    replicas: Replicas
+    failover: Failover
     call: Call
+
+    @property
+    def replicas(self) -> Replicas:
+        return self.failover.replicas
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Run it. Closing the generator frees the sequence in its replica."""
         answer = Answer(self.request, self.job, self.vocabulary, self.markup)
-        async with aclosing(self._reports(answer)) as reports:
+        async with aclosing(self.failover.reports(self.job, answer.resume, self.call)) as reports:
             async for progress in reports:
                 if progress.error:
                     raise progress.error
@@ -92,22 +80,6 @@ class Generation:
             call.cached_tokens += usage.cached_tokens
             call.first_token_at = call.first_token_at or time.monotonic()
 
-    async def _reports(self, answer: Answer) -> AsyncGenerator[Progress]:
-        """If a replica dies, another goes on from the tokens that the answer has."""
-        losses = 0  # since the last new token
-        for attempt in itertools.count():
-            job = replace(self.job, generated=answer.resume())
-            try:
-                async with aclosing(self.replicas.generate(job, again=attempt > 0)) as reports:
-                    async for progress in reports:
-                        losses = 0 if progress.tokens else losses
-                        yield progress
-                return
-            except ReplicaLostError:
-                losses += 1
-                if losses >= _MAX_LOSSES:
-                    raise
-
     def limited(self, max_tokens: int) -> "Generation":
         """For limits that depend on the prompt's length."""
         limit = min(max_tokens, self.job.sampling.max_tokens or max_tokens)
@@ -127,7 +99,7 @@ class Generation:
 
 class Service:
     def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
-        self._models: Mapping[str, Replicas] = {model.card.name: model for model in models}
+        self._models = {model.card.name: Failover(model) for model in models}
         self.tokenizers = tokenizers
         self._call = Call("")
         self.cards = {
@@ -153,7 +125,7 @@ class Service:
         return self.cards[name]
 
     async def status(self) -> dict[str, Any]:
-        reports = await asyncio.gather(*(model.status() for model in self._models.values()))
+        reports = await asyncio.gather(*(m.replicas.status() for m in self._models.values()))
         return {"models": dict(zip(self._models, reports, strict=True))}
 
     async def prepare(self, request: Request) -> Generation:
@@ -175,8 +147,8 @@ class Service:
             grammar=prompt.grammar,
             tenant=self._call.key,
         )
-        replicas = self._models[card.base]
-        return Generation(request, job, vocabulary, prompt.markup, replicas, self._call)
+        failover = self._models[card.base]
+        return Generation(request, job, vocabulary, prompt.markup, failover, self._call)
 
     async def _encode(self, request: Request, card: ModelCard) -> Encoded:
         prompt = request.prompt

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import ray
 
 from serve_app.config import ModelConfig
-from serve_app.deployments.autoscaling import autoscaling_config
+from serve_app.deployments.autoscaling import autoscaling_config, must_fit_together
+from serve_app.deployments.cores import node_resources
 from serve_app.errors import SetupError, naming_model
 
 # Ray does not tell which nodes its autoscaler could start, so a cluster that grows says so here.
 NODE_GPUS = "TOKENRAY_NODE_GPUS"
+_MOST_EXTRA_REPLICAS = 63  # Ray wants a number, even where the cluster's own limits decide
 
 
 class Cluster(NamedTuple):
@@ -27,10 +29,7 @@ def survey_cluster() -> Cluster:
         if not stated.isdecimal():
             raise SetupError(f"{NODE_GPUS} is {stated!r}, but must be a whole number")
         return Cluster(int(stated), math.inf if int(stated) else 0)
-    if not ray.is_initialized():
-        return Cluster(0, 0, is_mac)
-    known = ray.nodes()  # type: ignore[no-untyped-call]
-    nodes = [node["Resources"].get("GPU", 0) for node in known if node["Alive"]]
+    nodes = [node.get("GPU", 0) for node in node_resources()]
     return Cluster(max(nodes, default=0), sum(nodes), is_mac)
 
 
@@ -55,12 +54,43 @@ def assign_gpus(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig
                 f"model {model.name!r}: it asks for 'gpu: {model.gpu_share:g}', but no node has "
                 f"more than {cluster.node_gpus:g} GPUs; if one can be started, set {NODE_GPUS}"
             )
-    if (needed := round(sum(map(_reserved, models)), 4)) > cluster.total_gpus:
-        raise SetupError(
-            f"the models' min_replicas need {needed:g} GPUs together, "
-            f"but the cluster has {cluster.total_gpus:g}; if it can grow, set {NODE_GPUS}"
-        )
-    return models
+    for what, replicas in must_fit_together(models):
+        if (needed := _gpus_to_pack([m.gpu_share for m in replicas])) > cluster.total_gpus:
+            raise SetupError(
+                f"{what} need {needed:g} GPUs together, "
+                f"but the cluster has {cluster.total_gpus:g}; if it can grow, set {NODE_GPUS}"
+            )
+    return _with_room_to_grow(models, cluster)
+
+
+def _with_room_to_grow(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig]:
+    """Unless they say otherwise, GPU models may grow into equal parts of the GPUs that are left."""
+    growing = [m for m in models if m.gpu_share and "max_replicas" not in m.autoscaling]
+    # A model that sleeps must find its place free when it wakes.
+    kept = sum(_footprint(m.gpu_share) * max(1, _least_replicas(m)) for m in models)
+    spare = max(0, cluster.total_gpus - kept) / max(1, len(growing))
+
+    def grown(model: ModelConfig) -> ModelConfig:
+        usual = autoscaling_config(model)
+        if usual.target_ongoing_requests >= model.max_batch + model.max_queue:
+            return model
+        more = int(min(round(spare / _footprint(model.gpu_share), 4), _MOST_EXTRA_REPLICAS))
+        most = max(usual.max_replicas, max(1, usual.min_replicas) + more)
+        return model.model_copy(update={"autoscaling": model.autoscaling | {"max_replicas": most}})
+
+    return [grown(model) if model in growing else model for model in models]
+
+
+def _footprint(share: float) -> float:
+    """A share, with what its like would leave unused: a GPU holds only two of 0.4."""
+    return 1 / int(round(1 / share, 4)) if 0 < share < 1 else share
+
+
+def _gpus_to_pack(shares: list[float]) -> float:
+    """The fewest GPUs that could hold them. No fraction spans two, so some room is always lost."""
+    apart = sum(math.ceil(share) for share in shares if share > 0.5)
+    alike = (_footprint(share) * shares.count(share) for share in set(shares))
+    return round(max(sum(shares), apart, *alike), 4)
 
 
 def pin_to_assigned_gpus() -> list[str]:

@@ -3,10 +3,8 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from llguidance import LLTokenizer
-from ray.serve.handle import DeploymentHandle
 
 from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.engine.grammar import Grammar
@@ -16,8 +14,8 @@ from serve_app.types import Job, ModelCard
 
 
 class GrammarCompiler:
-    def __init__(self, card: ModelCard, tokenizer: DeploymentHandle[Any]) -> None:
-        self._card, self._tokenizers = card, RemoteTokenizers(tokenizer)
+    def __init__(self, card: ModelCard, tokenizers: RemoteTokenizers) -> None:
+        self._card, self._tokenizers = card, tokenizers
         self._tokenizer: LLTokenizer | None = None  # made when the first grammar comes
         self._making = asyncio.Lock()
         threading.stack_size(STACK_BYTES)

@@ -1,6 +1,9 @@
-"""The ingress's handle on one model's replicas, and the queue in front of them."""
+"""The ingress's handle on one model's replicas. It watches each job's wait, and its stream."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError
@@ -8,52 +11,93 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
-from serve_app.deployments.autoscaling import autoscaling_config
-from serve_app.deployments.status import deployment_status
-from serve_app.errors import OverloadedError, ReplicaLostError, UnavailableError, first_line
+from serve_app.deployments.metrics import StreamMetrics
+from serve_app.deployments.router import Slip
+from serve_app.deployments.status import DeploymentWatch, kill_replica
+from serve_app.errors import ReplicaLostError, RequestError, UnavailableError, first_line
+from serve_app.routing.ticks import with_ticks
 from serve_app.types import Job, Progress
+
+_TICK_S = 0.5
+_RETRY_AFTER_S = 10
 
 
 class ReplicaPool:
-    """A replica accepts `max_batch` jobs. Ray holds the others here, until any replica has room."""
-
     def __init__(self, spec: ModelSpec, handle: DeploymentHandle[Any]) -> None:
-        self.card, self._config = spec.card, spec.config
-        self.max_batch = spec.config.max_batch
-        self._least_replicas = autoscaling_config(spec.config).min_replicas or 1
-        self._handle = handle
+        self.card, self.max_batch, self._limits = spec.card, spec.config.max_batch, spec.limits
+        self._watch = DeploymentWatch(handle.app_name, handle.deployment_name)
+        self._metrics = StreamMetrics(spec.card.name)
         self._generate: Any = handle.options(method_name="generate", stream=True)
         # As an actor call: Serve's quicker gRPC path refuses messages above 4 MiB.
         self._generate_large: Any = self._generate.options(_by_reference=True)
-        self._queued = self._accepted = 0
+        self._queued: set[Slip] = set()
 
     async def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
-        # A burst counts as queued for a moment, though a replica has room for it.
-        room = max(0, self._least_replicas * self.max_batch - self._accepted)
-        if self._queued >= self._config.max_queue + room and not again:
-            raise OverloadedError(f"The queue of {self.card.name!r} is full; try again shortly.")
         large = job.media or job.sampling.score_prompt or len(job.prompt) > 500_000
-        reports = (self._generate_large if large else self._generate).remote(job)
-        accepted = False
-        self._queued += 1
+        slip = Slip(job, again)
+        call = (self._generate_large if large else self._generate).remote(job, slip=slip)
+        self._queued.add(slip)
+
+        def end(lost: bool = False) -> None:
+            self._queued.discard(slip)
+            call.cancel()  # Ray does not, when the caller goes away
+            if slip.result:  # nor here, if the replica accepted it a moment ago
+                slip.result.cancel()
+            slip.hand_back(lost)
+
+        loop = asyncio.get_running_loop()
         try:
-            async for progress in reports:
-                if not accepted:
-                    accepted = True
-                    self._queued, self._accepted = self._queued - 1, self._accepted + 1
-                yield progress
-        except RayActorError as error:
-            raise ReplicaLostError(
-                f"Replicas of {self.card.name!r} keep dying on this request."
-            ) from error
+            async with aclosing(self._watched(call, slip)) as reports:
+                async for progress in reports:
+                    # A caller that stops reading must not keep its place on the replica.
+                    patience = loop.call_later(self._limits.slow_reader_s, end)
+                    try:
+                        yield progress
+                    finally:
+                        patience.cancel()
+                    if call.cancelled():
+                        raise RequestError("The client has stopped reading its answer.")
+        except (RayActorError, ReplicaLostError) as error:
+            end(lost=True)
+            self._metrics.lost()
+            raise ReplicaLostError(f"A replica of {self.card.name!r} was lost.") from error
         except (RayError, RayServeException) as error:
-            problem = f"No replica of {self.card.name!r} could answer: {first_line(error)}"
-            raise UnavailableError(problem) from error
+            raise self._unavailable((await self._watch.now()).error or first_line(error)) from error
         finally:
-            self._queued -= not accepted
-            self._accepted -= accepted
-            reports.cancel()  # Ray does not, when the caller goes away
+            end()
 
     async def status(self) -> dict[str, Any]:
-        status = await deployment_status(self._handle.app_name, self._handle.deployment_name)
-        return status | {"queued": self._queued}
+        return await self._watch.status() | {"queued": len(self._queued)}
+
+    async def _watched(self, call: Any, slip: Slip) -> AsyncGenerator[Progress]:
+        # Counted in ticks, so that a pause of this process is not held against a replica.
+        waited_s = silent_s = token_at = 0.0
+        async with aclosing(with_ticks(call, _TICK_S)) as reports:
+            async for progress in reports:
+                if progress is not None:
+                    self._queued.discard(slip)
+                    silent_s = 0
+                    if progress.tokens:
+                        before, token_at = token_at, time.monotonic()
+                        if before:
+                            self._metrics.tokens_came(len(progress.tokens), token_at - before)
+                        slip.answer += progress.tokens
+                    yield progress
+                elif slip.replica is None:
+                    waited_s, silent_s = waited_s + _TICK_S, 0
+                    await self._check_wait(waited_s, slip)
+                elif (silent_s := silent_s + _TICK_S) >= self._limits.stall_s:
+                    await kill_replica(slip.actor)
+                    raise ReplicaLostError("It has stalled.")
+
+    async def _check_wait(self, waited_s: float, slip: Slip) -> None:
+        deployment = await self._watch.recent()
+        if deployment.state == "failed" and not slip.again:
+            raise self._unavailable(deployment.error)
+        if waited_s >= self._limits.queue_s:
+            raise self._unavailable(f"after {waited_s:g} s, {deployment.obstacle}")
+
+    def _unavailable(self, reason: str | None) -> UnavailableError:
+        error = UnavailableError(f"No replica of {self.card.name!r} could answer: {reason}")
+        error.retry_after_s = _RETRY_AFTER_S
+        return error

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -13,7 +14,10 @@ from ray.serve.handle import DeploymentHandle
 from serve_app.catalog import ModelSpec
 from serve_app.deployments.gpus import pin_to_assigned_gpus
 from serve_app.deployments.grammars import GrammarCompiler
+from serve_app.deployments.metrics import watch_replica
+from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.errors import naming_model
+from serve_app.routing.ticks import with_ticks
 from serve_app.types import Job, Progress
 
 
@@ -24,10 +28,14 @@ class ModelReplica:
         from serve_app.engine.loop import EngineLoop
         from serve_app.runners.loading import load_engine
 
-        with naming_model(spec.card.name):
-            engine = await asyncio.to_thread(load_engine, spec)
+        name, self._limits = spec.card.name, spec.limits
+        tokenizers = RemoteTokenizers(tokenizer, spec.limits)
+        with naming_model(name):
+            engine, _ = await asyncio.gather(
+                asyncio.to_thread(load_engine, spec), tokenizers.check(name)
+            )
         self._loop = EngineLoop(engine)
-        self._grammars = GrammarCompiler(spec.card, tokenizer)
+        self._grammars = GrammarCompiler(spec.card, tokenizers)
         self._identity = {
             "id": serve.get_replica_context().replica_id.unique_id,
             "node": ray.get_runtime_context().get_node_id(),
@@ -36,24 +44,51 @@ class ModelReplica:
             "gpu_ids": gpu_ids,
             "runner": engine.runner.name,
         }
+        self._totals = Counter(prompt_tokens=0, cached_tokens=0, generated_tokens=0)
+        self._watching = watch_replica(name, self._load)
 
     async def generate(self, job: Job) -> AsyncGenerator[Progress]:
         yield Progress()  # tells the ingress that the job has left its queue
-        grammar = await self._grammars.compile(job) if job.grammar else None
-        async with aclosing(self._loop.stream(job, grammar)) as reports:
+        period_s = self._limits.stall_s / 4
+        async with aclosing(self._run(job)) as run, aclosing(with_ticks(run, period_s)) as reports:
             async for progress in reports:
-                yield progress
+                if progress is not None:
+                    yield progress
+                elif not self._fault():  # without heartbeats, the ingress moves the job
+                    yield Progress()
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """This replica's entry in /status. Ray runs this hook even while the replica is full."""
+        return self._identity | self._load() | dict(self._totals)
+
+    async def check_health(self) -> None:
+        if fault := self._fault():
+            raise RuntimeError(fault)
+
+    async def _run(self, job: Job) -> AsyncGenerator[Progress]:
+        grammar = await self._grammars.compile(job) if job.grammar else None
+        counted = False
+        async with aclosing(self._loop.stream(job, grammar)) as reports:
+            async for progress in reports:
+                self._totals["generated_tokens"] += len(progress.tokens)
+                if not counted:
+                    counted = True
+                    self._totals["prompt_tokens"] += len(job.prompt)
+                    self._totals["cached_tokens"] += progress.cached_tokens
+                yield progress
+
+    def _load(self) -> dict[str, int]:
         scheduler = self._loop.engine.scheduler
-        return self._identity | {
+        return {
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "kv_blocks_held": scheduler.pool.held,
             "kv_blocks": scheduler.pool.count,
         }
 
-    async def check_health(self) -> None:
+    def _fault(self) -> str | None:
         if not self._loop.alive:
-            raise RuntimeError("the engine's thread has died")
+            return "the engine's thread has died"
+        if self._loop.step_age_s > self._limits.step_s:
+            return f"one step of the engine has taken over {self._limits.step_s:g} s"
+        return None

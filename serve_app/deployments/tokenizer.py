@@ -6,18 +6,23 @@ import pickle
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, cast
 
 from cachetools import LRUCache
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
-from serve_app.errors import RequestError, UnavailableError, first_line, naming_model
+from serve_app.config import Limits
+from serve_app.errors import RequestError, SetupError, UnavailableError, first_line
 from serve_app.text.grammars import STACK_BYTES
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
 from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
+
+if TYPE_CHECKING:
+    from serve_app.text.encoder import Encoder
 
 _CACHE_BYTES, _ENTRY_OVERHEAD_BYTES = 32 << 20, 400
 _LONG_BYTES = 16 << 10
@@ -29,10 +34,13 @@ class TokenizerReplica:
         from serve_app.text.encoder import Encoder
 
         threading.stack_size(STACK_BYTES)
-        self._encoders = {}
+        self._encoders: dict[str, Encoder] = {}
+        self._faults: dict[str, str] = {}  # one broken tokenizer holds up no other model
         for spec in specs:
-            with naming_model(spec.card.name):
+            try:
                 self._encoders[spec.card.name] = Encoder(spec)
+            except SetupError as error:
+                self._faults[spec.card.name] = str(error)
         self._cache: LRUCache[bytes, bytes] = LRUCache(
             _CACHE_BYTES, lambda pickled: len(pickled) + _ENTRY_OVERHEAD_BYTES
         )
@@ -40,6 +48,9 @@ class TokenizerReplica:
         # unknown. A short text never waits for them.
         self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._uncertain_lane = ThreadPoolExecutor(2)
+
+    async def fault(self, model: str) -> str | None:
+        return self._faults.get(model)
 
     async def encode(
         self, model: str, prompt: Prompt, constraint: Constraint | None
@@ -54,7 +65,7 @@ class TokenizerReplica:
             lane = self._uncertain_lane
         try:
             encoded = await asyncio.wrap_future(
-                lane.submit(self._encoders[model].encode, prompt, constraint)
+                lane.submit(self._encoder(model).encode, prompt, constraint)
             )
         except RequestError as error:
             return error
@@ -64,14 +75,20 @@ class TokenizerReplica:
 
     async def tokenize(self, model: str, text: Text) -> list[int]:
         return await asyncio.wrap_future(
-            self._lane(len(text.text)).submit(self._encoders[model].tokenize, text)
+            self._lane(len(text.text)).submit(self._encoder(model).tokenize, text)
         )
 
     async def info(self, model: str) -> dict[str, Any]:
-        return self._encoders[model].info()
+        return self._encoder(model).info()
 
     async def vocabulary_data(self, model: str) -> VocabularyData:
-        return await asyncio.to_thread(self._encoders[model].vocabulary_data)
+        return await asyncio.to_thread(self._encoder(model).vocabulary_data)
+
+    def _encoder(self, model: str) -> "Encoder":
+        if model not in self._encoders:
+            fault = self._faults.get(model, "it has been removed from the config")
+            raise UnavailableError(f"The model {model!r} cannot be served: {fault}")
+        return self._encoders[model]
 
     def _lane(self, size: int) -> ThreadPoolExecutor:
         return self._long_lane if size > _LONG_BYTES else self._short_lane
@@ -84,11 +101,16 @@ def _has_images_or_tools(chat: Chat) -> bool:
 
 
 class RemoteTokenizers:
-    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+    def __init__(self, handle: DeploymentHandle[Any], limits: Limits | None = None) -> None:
         # As actor calls: Serve's gRPC path refuses messages above 4 MiB.
         self._handle = handle.options(_by_reference=True)
         self._vocabularies: dict[str, Vocabulary] = {}
-        self._fetching = asyncio.Lock()
+        self._fetching, self._retrying = asyncio.Lock(), asyncio.Lock()
+        self._patience_s = (limits or Limits()).queue_s
+
+    async def check(self, model: str) -> None:
+        if fault := await self._handle.fault.remote(model):
+            raise SetupError(fault)
 
     async def encode(self, model: str, prompt: Prompt, constraint: Constraint | None) -> Encoded:
         return cast(Encoded, await self._call("encode", model, prompt, constraint))
@@ -112,9 +134,19 @@ class RemoteTokenizers:
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:
-            result = await getattr(self._handle, method).remote(*args)
-        except (RayError, RayServeException) as error:
+            async with asyncio.timeout(self._patience_s):
+                result = await self._outliving_replicas(getattr(self._handle, method), args)
+        except (RayError, RayServeException, TimeoutError) as error:
+            if isinstance(cause := getattr(error, "cause", None), RequestError):
+                raise cause from None
             raise UnavailableError(f"The tokenizer is unavailable: {first_line(error)}") from error
         if isinstance(result, RequestError):
             raise result
         return result
+
+    async def _outliving_replicas(self, method: Any, args: tuple[Any, ...]) -> Any:
+        with suppress(RayActorError):
+            return await method.remote(*args)
+        # One at a time, so that a text which kills tokenizers takes no other down with it.
+        async with self._retrying:
+            return await method.remote(*args)

@@ -18,13 +18,17 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(smollm, tiny, tmp_path_factory):
+    hangs = "tests.support.faulty:HangsOnce"
     models = [
         {"source": SMOLLM, "name": "smollm", "max_context": 2048},
         {"source": str(tiny), "name": "tiny", "max_context": 200},
         {"source": str(tiny), "name": "narrow", "max_batch": 1, "max_queue": 1, "threads": 1},
-        {"source": str(tiny), "name": "spare", "threads": 1},
+        {"source": str(tiny), "name": "spare", "threads": 1, "runner": hangs},
+        {"source": str(tiny), "name": "pair", "threads": 1, "autoscaling": {"min_replicas": 2}},
         {"source": str(tiny), "name": "sleepy", "autoscaling": {"min_replicas": 0}},
     ]
-    with running(write_config(tmp_path_factory.mktemp("server"), models, grpc=True)) as server:
+    limits = {"stall_s": 5, "step_s": 5, "slow_reader_s": 2}
+    config = write_config(tmp_path_factory.mktemp("server"), models, grpc=True, limits=limits)
+    with running(config) as server:
         server.wait_until_ready()
         yield server

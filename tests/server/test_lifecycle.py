@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import openai
@@ -93,3 +93,16 @@ def test_the_queue_is_bounded_and_forgets_clients_that_leave(server):
             first.close()
             assert patient.recv(12) == b"HTTP/1.1 200"
     wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)
+
+
+def test_a_client_that_never_reads_is_dropped(server):
+    loud = ENDLESS | {"model": "narrow", "stream": True, "logprobs": 20}
+    with send(server, **loud) as deaf:
+        wait_for(lambda: load(server, "narrow") == (0, 1, True))
+        wait_for(lambda: load(server, "narrow") == (0, 0, False), 120)
+        tail = b""
+        with suppress(ConnectionResetError):
+            while part := deaf.recv(1 << 20):
+                tail = tail[-100:] + part
+    assert tail
+    assert b"[DONE]" not in tail

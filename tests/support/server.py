@@ -106,6 +106,11 @@ def running(config, command=("serve", "run"), **environment):
         "RAY_ADDRESS": "local",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Ray's workers would starve beside other tests, and be given up on.
+        "RAY_worker_niceness": "0",
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        "RAY_raylet_start_wait_time_s": "180",
+        "PYTHONPATH": str(ROOT),  # for the runners in tests/support
         **environment,
     }
     with (home / "log").open("w") as log:

@@ -1,4 +1,4 @@
-"""Which GPUs each model asks Ray for, and which its replicas get."""
+"""Which GPUs and cores each model asks Ray for, and how far it may grow."""
 
 import dataclasses
 import math
@@ -9,17 +9,21 @@ import ray
 
 from benchmarks.random_models import Settings
 from serve_app.config import ModelConfig, parse_config
+from serve_app.deployments import cores
+from serve_app.deployments.autoscaling import autoscaling_config
 from serve_app.deployments.gpus import Cluster, assign_gpus, survey_cluster
 from serve_app.errors import SetupError
-from tests.support.models import llama_style_tokenizer, tiny_model
-from tests.support.server import running, wait_for, write_config
 
 CPU, MAC = (0, "cpu"), (0, "mps")
+ASLEEP = {"autoscaling": {"min_replicas": 0}}
+
+
+def parsed(models):
+    return parse_config({"models": [{"source": f"m{i}"} | m for i, m in enumerate(models)]}).models
 
 
 def assigned(models, cluster):
-    config = parse_config({"models": [{"source": f"m{i}"} | m for i, m in enumerate(models)]})
-    return [(m.gpu_share, m.compute_device) for m in assign_gpus(config.models, cluster)]
+    return [(m.gpu_share, m.compute_device) for m in assign_gpus(parsed(models), cluster)]
 
 
 @pytest.mark.parametrize(
@@ -70,15 +74,46 @@ def test_the_benchmarks_settings_are_the_configs_defaults():
     assert dataclasses.asdict(settings) == {name: getattr(config, name) for name in vars(settings)}
 
 
-def test_four_quarters_land_on_one_of_two_logical_gpus(tmp_path):
-    tiny_model(tmp_path)
-    llama_style_tokenizer().save_pretrained(tmp_path)
-    model = {"source": str(tmp_path), "name": "m", "gpu": 0.25, "device": "cpu", "threads": 1}
-    config = write_config(tmp_path, [model | {"autoscaling": {"min_replicas": 4}}])
-    with running(config, RAY_OVERRIDE_RESOURCES='{"GPU": 2}', CUDA_VISIBLE_DEVICES="5,7") as server:
-        server.wait_until_ready()
-        wait_for(lambda: len(server.status("m")["replicas"]) == 4, 120)
-        seen = [
-            (replica["device"], replica["gpu_ids"]) for replica in server.status("m")["replicas"]
-        ]
-    assert seen in ([("cpu", ["5"])] * 4, [("cpu", ["7"])] * 4)
+@pytest.mark.parametrize(
+    ("models", "gpus", "message"),
+    [
+        ([{"gpu": 0.6}, {"gpu": 0.7}, {"gpu": 0.6}], 2, "min_replicas need 3 GPUs"),
+        ([{"gpu": 0.4, "autoscaling": {"min_replicas": 5}}], 2, "need 2.5 GPUs"),
+        ([{"gpu": 0.5}, {"gpu": 1} | ASLEEP], 1, "one replica of 'm1' and the others'"),
+    ],
+)
+def test_shares_that_add_up_but_do_not_pack_are_refused(models, gpus, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        assigned(models, Cluster(gpus, gpus))
+
+
+@pytest.mark.parametrize(
+    ("models", "cluster", "most"),
+    [
+        ([{}], Cluster(0, 0), [1]),
+        ([{}], Cluster(4, 4), [4]),
+        ([{"gpu": 0.4}], Cluster(2, 2), [4]),
+        ([{}, ASLEEP], Cluster(4, 4), [2, 2]),
+        ([{"gpu": 1} | ASLEEP] * 2, Cluster(1, 1), [1, 1]),
+        ([{"autoscaling": {"max_replicas": 2}}, {}], Cluster(1, math.inf), [2, 64]),
+    ],
+)
+def test_gpu_models_may_grow_into_what_the_cluster_can_give(models, cluster, most):
+    models = assign_gpus(parsed(models), cluster)
+    assert [autoscaling_config(model).max_replicas for model in models] == most
+
+
+def test_cores_that_a_laptop_lacks_are_refused(monkeypatch):
+    monkeypatch.setattr(cores, "is_local_ray", lambda: True)
+    monkeypatch.setattr(cores, "node_resources", lambda: [{"CPU": 2}])
+    cores.check_cores(parsed([{}, {}, {}, {"cpus": 2} | ASLEEP, {"cpus": 2} | ASLEEP]))
+    with pytest.raises(SetupError, match="'cpus: 3', but this machine has 2"):
+        cores.check_cores(parsed([{"cpus": 3}]))
+    with pytest.raises(SetupError, match="min_replicas need 3 cpus together"):
+        cores.check_cores(parsed([{"cpus": 1}, {"cpus": 2}]))
+
+
+def test_a_target_that_the_queue_cannot_reach_is_refused():
+    scaling = {"max_replicas": 2, "target_ongoing_requests": 8}
+    with pytest.raises(SetupError, match="must be below 8"):
+        autoscaling_config(*parsed([{"max_batch": 4, "max_queue": 4, "autoscaling": scaling}]))

@@ -1,0 +1,1 @@
+"""How a job finds a replica, and another if that one is lost. None of it knows Ray."""
