@@ -125,7 +125,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as copy:
         _endless_copy(args.model, Path(copy))
         model = ModelConfig(source=copy, quantize="int8", chat_template="{{ messages[0].content }}")
-        with serving(model, "examples/jina.yaml") as server:
+        with serving(model, config_file="examples/jina.yaml") as server:
             workload = Workload(streams=(1, 16), rounds=1)
             asyncio.run(_compare(server.address, server.grpc_port, workload, args.repeats))
 

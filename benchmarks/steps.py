@@ -1,53 +1,103 @@
-"""Where a step of the fused runner spends its time: `python -m benchmarks.steps`."""
+"""A step's time by part, and how near it is to the machine's limits: `python -m benchmarks.steps`."""
 
 import argparse
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.hardware import Limits, describe_limits, measure_limits
+from benchmarks.isolation import in_new_process
+from benchmarks.loading import LLAMA_8B, write_random_llama
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
 from serve_app.engine.core import Engine
+from serve_app.kernels.cpu.matrix import BITS
 from serve_app.load import TEMPERATURE, TOP_P
 from serve_app.runners.loading import load_engine
 from serve_app.types import Job, SamplingParams
 
 _DECODE_STEPS = 30
+_COLUMNS = "step|linear|attention|norms|sampling|scheduler|of bandwidth|of multiply-adds"
 
 
-def timed_step(engine: Engine) -> list[float]:
-    """Milliseconds in the decoder kernel's three parts, and outside it."""
-    runner: Any = engine.runner
-    before, start = runner.nanoseconds.copy(), time.perf_counter()
-    engine.step()
-    total, parts = 1000 * (time.perf_counter() - start), (runner.nanoseconds - before) / 1e6
-    return [*parts, total - parts.sum()]
+class Profile:
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        self._engine, self._limits, self._sampling_s = engine, limits, 0.0
+        self._runner: Any = engine.runner
+        self._read, engine.sampler = engine.sampler.read, self
+
+    def read(self, logits: Any, readings: Any) -> None:
+        start = time.perf_counter()
+        self._read(logits, readings)
+        self._sampling_s += time.perf_counter() - start
+
+    def step(self) -> np.ndarray[Any, Any]:
+        """Seconds in the decoder kernel's three parts, in sampling, and in the rest."""
+        before, self._sampling_s = self._runner.nanoseconds.copy(), 0
+        start = time.perf_counter()
+        self._engine.step()
+        total = time.perf_counter() - start
+        parts = [*(self._runner.nanoseconds - before) / 1e9, self._sampling_s]
+        return np.array([*parts, total - sum(parts)])
+
+    def show(self, name: str, seconds: np.ndarray[Any, Any], rows: int, logits: int) -> None:
+        """The shares count the weights alone, against the time of the whole step."""
+        weights, limits = self._runner.weights, self._limits
+        layers, head = [matrix for layer in weights.layers for matrix in layer], weights.head
+        read = sum(matrix.nbytes for matrix in (*layers, head)) / limits.bytes_read
+        products = (
+            rows * sum(m.rows * m.columns for m in layers) + logits * head.rows * head.columns
+        )
+        peak = limits.byte_products if layers[0].format in BITS else limits.float_products
+        shares = (f"{best / seconds.sum():.0%}" for best in (read, products / peak))
+        print("", name, *(f"{1000 * part:.1f}" for part in seconds), *shares, "", sep="|")
+
+
+def profile(config: ModelConfig, streams: list[int], prompt_tokens: int) -> None:
+    spec = describe(config)
+    engine, rng, limits = load_engine(spec), np.random.default_rng(), measure_limits()
+    timer, sampling = (
+        Profile(engine, limits),
+        SamplingParams(None, 0, TEMPERATURE, 0, TOP_P, seed=0),
+    )
+    print(f"{describe_limits(limits)}. Times are in ms.\n\n|{_COLUMNS}|\n{'|---' * 8}|")
+    for count in streams:
+        prompts = rng.integers(spec.card.vocabulary, size=(count, prompt_tokens))
+        sequences = [engine.add(Job(prompt, sampling)) for prompt in prompts.tolist()]
+        prefill = np.zeros(5)
+        while not all(sequence.generated for sequence in sequences):
+            prefill += timer.step()
+        made = sum(sequence.generated for sequence in sequences)
+        timer.show(
+            f"prefill of {count} × {prompt_tokens}", prefill, prompts.size + made - count, made
+        )
+        decode = np.median([timer.step() for _ in range(_DECODE_STEPS)], 0)
+        timer.show(f"decode of {count}", decode, count, count)
+        for sequence in sequences:
+            engine.cancel(sequence)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-360M-Instruct",
+        help="or random-8b: an 8B Llama's shape as 4-bit GPTQ, which takes 6 GB of disk and memory",
+    )
     parser.add_argument("--quantize", default="int8", choices=["none", "int8", "int4"])
     parser.add_argument("--prompt-tokens", type=int, default=100)
+    parser.add_argument("--streams", default="1,16")
     args = parser.parse_args()
-    spec = describe(ModelConfig(source=args.model, quantize=args.quantize, runner="fused"))
-    engine, rng = load_engine(spec), np.random.default_rng()
-    sampling = SamplingParams(temperature=TEMPERATURE, top_p=TOP_P, seed=0)
-    print("|median ms a step|linear|attention|norms and the rest|Python and sampling|")
-    print("|---" * 5 + "|")
-    for streams in (1, 16):
-        prompts = rng.integers(spec.card.vocabulary, size=(streams, args.prompt_tokens))
-        sequences = [engine.add(Job(prompt, sampling)) for prompt in prompts.tolist()]
-        prefill = []
-        while not sequences[-1].generated:
-            prefill.append(timed_step(engine))
-        decode = [timed_step(engine) for _ in range(_DECODE_STEPS)]
-        for name, steps in (("prefill", prefill), ("decode", decode)):
-            cells = "|".join(f"{part:.1f}" for part in np.median(steps, 0))
-            print(f"|{name} of {streams}|{cells}|")
-        for sequence in sequences:
-            engine.cancel(sequence)
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.model == "random-8b":
+            in_new_process(write_random_llama, Path(scratch), LLAMA_8B)
+            args.model, args.quantize = scratch, "none"
+        settings = {"quantize": args.quantize, "runner": "fused", "speculate": False}
+        config = ModelConfig(source=args.model, **settings)
+        profile(config, [*map(int, args.streams.split(","))], args.prompt_tokens)
 
 
 if __name__ == "__main__":

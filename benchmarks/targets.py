@@ -94,7 +94,7 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def serving(model: ModelConfig, config_file: str = "serve_config.yaml") -> Iterator[Server]:
+def serving(*models: ModelConfig, config_file: str = "serve_config.yaml") -> Iterator[Server]:
     config = yaml.safe_load((Path(__file__).parent.parent / config_file).read_text())
     with (
         socket.create_server(("127.0.0.1", 0)) as one,
@@ -103,7 +103,7 @@ def serving(model: ModelConfig, config_file: str = "serve_config.yaml") -> Itera
         port, grpc_port = one.getsockname()[1], two.getsockname()[1]
     config["http_options"]["port"] = port
     config.setdefault("grpc_options", {})["port"] = grpc_port
-    config["applications"][0]["args"]["models"] = [model.model_dump(exclude_unset=True)]
+    config["applications"][0]["args"]["models"] = [m.model_dump(exclude_unset=True) for m in models]
     with tempfile.NamedTemporaryFile("w") as file, tempfile.TemporaryFile("w+") as log:
         yaml.safe_dump(config, file)
         command = [str(Path(sys.executable).with_name("tokenray")), "serve", file.name]

@@ -1,0 +1,140 @@
+"""Twice the server's capacity, with rude clients and a replica killed every 30 s: `make soak`."""
+
+import argparse
+import asyncio
+import random
+import sys
+import time
+from collections import Counter
+from itertools import pairwise, product
+from typing import Any
+
+import aiohttp
+import grpc
+import psutil
+
+from benchmarks.soak_clients import Clients, Refused
+from benchmarks.targets import Server, serving
+from serve_app.config import ModelConfig
+from serve_app.load import memory_mb
+
+_REPLICAS, _MAX_BATCH, _MAX_QUEUE = 2, 4, 4
+_KILL_EVERY_S, _WARM_UP_S, _PATIENCE_S = 30, 45, 120
+_PROMPTS = ["Why is the sky blue?", "Describe a harbour at night.", "How is paper made?"]
+
+
+class Soak:
+    def __init__(self, server: Server, http: aiohttp.ClientSession, clients: Clients) -> None:
+        self._server, self._http, self._clients = server, http, clients
+        self._expected: dict[tuple[str, str], str] = {}
+        self.outcomes: Counter[str] = Counter()
+        self.faults: list[str] = []
+
+    async def load(self, seconds: float) -> None:
+        for name, prompt in product(self._clients.protocols, _PROMPTS):
+            self._expected[name, prompt] = await self._clients.protocols[name](prompt)
+        stop = asyncio.Event()
+        capacity = _REPLICAS * _MAX_BATCH + _MAX_QUEUE
+        clients = asyncio.gather(*(self._client(stop) for _ in range(2 * capacity)))
+        await asyncio.sleep(_WARM_UP_S)  # the KV caches fill
+        before = await asyncio.to_thread(memory_mb, self._server.pid)
+        for _ in range(int(seconds // _KILL_EVERY_S)):
+            psutil.Process(random.choice(await self._replicas())["pid"]).kill()
+            self.outcomes["kills"] += 1
+            await asyncio.sleep(_KILL_EVERY_S)
+        stop.set()
+        await clients
+        await asyncio.sleep(2)
+        after = await asyncio.to_thread(memory_mb, self._server.pid)
+        self._expect(after <= 1.1 * before, f"Memory: {before} MB, then {after} MB")
+        keys = "running", "waiting", "kv_blocks_held"
+        held = [replica[key] for replica in await self._replicas() for key in keys]
+        held.append((await self._status())["queued"])
+        self._expect(not any(held), f"Sequences, blocks and places held at the end: {sum(held)}")
+
+    async def pause_of_a_kill(self) -> None:
+        started = time.perf_counter()
+        prefill_s = (await self._arrivals(500, 1, kill=False))[0] - started
+        pause_s = max(b - a for a, b in pairwise(await self._arrivals(500, 100, kill=True)))
+        report = f"A kill paused a stream for {pause_s:.2f} s; its prompt takes {prefill_s:.2f} s"
+        self._expect(pause_s <= prefill_s + 0.5, report)
+
+    async def _arrivals(self, prompt_tokens: int, length: int, kill: bool) -> list[float]:
+        prompt, times = random.choices(range(1000, 20_000), k=prompt_tokens), []
+        body = {"prompt": prompt, "max_tokens": length, "ignore_eos": True, "stream": True}
+        async with self._http.post("/v1/completions", json=body, raise_for_status=True) as reply:
+            async for _ in reply.content.iter_any():
+                times.append(time.perf_counter())
+                if kill and len(times) == 1:
+                    [busy] = [replica for replica in await self._replicas() if replica["running"]]
+                    psutil.Process(busy["pid"]).kill()
+        return times
+
+    async def _client(self, stop: asyncio.Event) -> None:
+        clients = self._clients
+        rude = [clients.hang_up, clients.read_slowly, clients.bad_request]
+        while not stop.is_set():
+            [act] = random.choices([self._known_answer, clients.new_prompt, *rude], [5, 2, 1, 1, 1])
+            try:
+                async with asyncio.timeout(_PATIENCE_S):
+                    await act()
+                self.outcomes[act.__name__.strip("_")] += 1
+            except Refused:
+                self.outcomes["refused"] += 1
+                await asyncio.sleep(1)
+            except Exception as error:
+                self.faults.append(f"{act.__name__}: {error!r}")
+
+    async def _known_answer(self) -> None:
+        (name, prompt), expected = random.choice([*self._expected.items()])
+        answer = await self._clients.protocols[name](prompt)
+        assert answer == expected, (name, answer, expected)
+
+    async def _status(self) -> Any:
+        async with self._http.get("/status") as reply:
+            [model] = (await reply.json())["models"].values()
+        return model
+
+    async def _replicas(self) -> Any:
+        async with asyncio.timeout(_PATIENCE_S):
+            while len(replicas := (await self._status())["replicas"]) < _REPLICAS:  # noqa: ASYNC110
+                await asyncio.sleep(0.5)
+        return replicas
+
+    def _expect(self, holds: bool, report: str) -> None:
+        print(report, flush=True)
+        self.faults += [] if holds else [report]
+
+
+async def _run(server: Server, seconds: float) -> Soak:
+    http = aiohttp.ClientSession(server.address, connector=aiohttp.TCPConnector(force_close=True))
+    async with http, grpc.aio.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        soak = Soak(server, http, Clients(http, channel))
+        await soak.load(seconds)
+        await soak.pause_of_a_kill()
+    return soak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--minutes", type=float, default=10)
+    args = parser.parse_args()
+    model = ModelConfig(
+        source=args.model,
+        quantize="int8",
+        threads=1,
+        kv_cache_gb=0.05,
+        max_batch=_MAX_BATCH,
+        max_queue=_MAX_QUEUE,
+        autoscaling={"min_replicas": _REPLICAS},
+    )
+    with serving(model, config_file="examples/jina.yaml") as server:
+        soak = asyncio.run(_run(server, 60 * args.minutes))
+    print(*(f"{count} {outcome}" for outcome, count in soak.outcomes.most_common()), sep=", ")
+    print(f"{len(soak.faults)} faults", *soak.faults[:20], sep="\n")
+    sys.exit(bool(soak.faults))
+
+
+if __name__ == "__main__":
+    main()
