@@ -98,7 +98,7 @@ def from_zero(model: ModelConfig, chart: Path | None) -> None:
             time.sleep(3)  # for the replica's process to end
         print(f"From zero to a first token: {statistics.median(cold):.1f} s")
         print(f"A bare process imports and loads the model: {statistics.median(bare):.1f} s")
-        samples = fleet.follow(lambda now: True)
+        samples = [fleet.sample()]
         with ThreadPoolExecutor(1) as pool:
             for _ in range(2):
                 burst = pool.submit(fleet.speed, 24, 3)
@@ -108,7 +108,8 @@ def from_zero(model: ModelConfig, chart: Path | None) -> None:
                 print(f"From a backlog to asking for a second replica: {asked - backlog:.1f} s")
                 burst.result()
                 samples += during + fleet.follow(lambda now: not now.wanted)
-                samples += fleet.follow(lambda now: now.seconds > samples[-1].seconds + 3)
+                time.sleep(3)
+                samples.append(fleet.sample())
     if chart:
         draw_scaling([(now.seconds - samples[0].seconds, *now[1:]) for now in samples], chart)
 

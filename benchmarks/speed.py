@@ -1,4 +1,4 @@
-"""The whole server beside llama.cpp's library, on the same weights: `python -m benchmarks.speed`."""
+"""The server beside llama.cpp's library, on the same weights: `python -m benchmarks.speed`."""
 
 import argparse
 import asyncio

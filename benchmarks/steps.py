@@ -1,4 +1,4 @@
-"""A step's time by part, and how near it is to the machine's limits: `python -m benchmarks.steps`."""
+"""A step's time by part, and its share of the machine's limits: `python -m benchmarks.steps`."""
 
 import argparse
 import tempfile

@@ -6,13 +6,16 @@ http_options:
 logging_config:
   enable_access_log: false
 
-# Ray Serve's quicker path for streams: it takes about a third of the CPU time a chunk.
+# serve_config.yaml says what these are for.
 controller_options:
   runtime_env: &streaming
     env_vars:
       RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.deployments.proxy:middlewares
 
 applications:
   - name: tokenray
