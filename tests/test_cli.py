@@ -191,9 +191,9 @@ def test_the_hub_tells_the_size_of_weights_that_are_not_here(
 class Model(Scripted):
     talking = False
 
-    async def generate(self, job, *rest):
+    async def generate(self, *arguments, **options):
         if self.script[0] is not ...:
-            async for progress in super().generate(job, *rest):
+            async for progress in super().generate(*arguments, **options):
                 yield progress
             return
         self.talking = self.script.pop(0)
@@ -254,7 +254,12 @@ def test_chat_that_fails(model):
 
 def test_chat_on_a_terminal(model):
     ours, theirs = pty.openpty()
-    chat = subprocess.Popen([BIN / "tokenray", "chat"], stdin=theirs, stdout=theirs, stderr=theirs)
+    chat = subprocess.Popen(
+        [BIN / "tokenray", "chat"],
+        **dict.fromkeys(["stdin", "stdout", "stderr"], theirs),
+        # Tests that run in the background would hand down an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
     def after(text, keys=""):
         seen = b""
