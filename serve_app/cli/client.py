@@ -44,7 +44,7 @@ class Client:
         """The data of a stream's events. Closing the iterator hangs up, which ends the answer."""
         options = {"json": body, "stream": True, "timeout": (_CONNECT_WITHIN_S, None)}
         with self._request("POST", path, **options) as reply:
-            for line in reply.iter_lines(chunk_size=None):
+            for line in reply.iter_lines():
                 if line == b"data: [DONE]":
                     return
                 if event := read_event(line):
