@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response, WebSocket
 from fastapi.responses import JSONResponse
@@ -11,10 +12,13 @@ from starlette.middleware.cors import CORSMiddleware
 
 from serve_app.config import Config
 from serve_app.protocols.anthropic import messages
+from serve_app.protocols.anthropic.request import CountBody, MessagesBody
 from serve_app.protocols.gate import Gate, OnFinished
 from serve_app.protocols.http import visit_of
 from serve_app.protocols.middleware import GateMiddleware, routing_error
 from serve_app.protocols.openai import chat, completions, responses, tokens
+from serve_app.protocols.openai.responses_request import ResponsesBody
+from serve_app.protocols.openapi import describe_api
 from serve_app.protocols.sockets import exllama, textgen
 from serve_app.protocols.sockets.connection import converse
 from serve_app.protocols.wire import Json
@@ -24,14 +28,14 @@ from serve_app.web import add_page
 
 Handler = Callable[[Service, Request], Awaitable[Response | Json]]
 
-_POSTS: dict[str, Handler] = {
-    "/v1/chat/completions": chat.create_chat_completion,
-    "/v1/completions": completions.create_completion,
-    "/v1/responses": responses.create_response,
-    "/v1/messages": messages.create_message,
-    "/v1/messages/count_tokens": messages.count_tokens,
-    "/tokenize": tokens.tokenize,
-    "/detokenize": tokens.detokenize,
+_POSTS: dict[str, tuple[Handler, Any]] = {
+    "/v1/chat/completions": (chat.create_chat_completion, chat.ChatBody),
+    "/v1/completions": (completions.create_completion, completions.CompletionBody),
+    "/v1/responses": (responses.create_response, ResponsesBody),
+    "/v1/messages": (messages.create_message, MessagesBody),
+    "/v1/messages/count_tokens": (messages.count_tokens, CountBody),
+    "/tokenize": (tokens.tokenize, tokens.TextBody | tokens.ConversationBody),
+    "/detokenize": (tokens.detokenize, tokens.TokensBody),
 }
 
 
@@ -65,9 +69,14 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
     async def tokenizer_info(model: str | None = None) -> Json:
         return await service.tokenizers.info(service.card(model).base)
 
+    @api.get("/openapi.json", include_in_schema=False)
+    @cache
+    def openapi() -> Json:  # not async, so FastAPI builds it on a thread
+        return describe_api(api, {path: body for path, (_, body) in _POSTS.items()}, config)
+
     add_page(api)
-    for path, handler in _POSTS.items():
-        api.post(path)(_endpoint(handler))
+    for path, (handler, _) in _POSTS.items():
+        api.post(path, name=handler.__name__)(_endpoint(handler))
 
     @api.websocket("/api/v1/stream")
     async def textgen_socket(socket: WebSocket, model: str | None = None) -> None:

@@ -1,7 +1,8 @@
 """What the request schemas of all protocols share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -21,31 +22,33 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+@dataclass(frozen=True)
+class OrText:
+    """A validator that lets a text stand for what `expand` makes of it."""
+
+    expand: Callable[[str], Any]
+
+    def __call__(self, value: Any) -> Any:
+        return self.expand(value) if isinstance(value, str) else value
 
 
-def _as_text_part(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-Integer = Annotated[int, BeforeValidator(_whole)]  # some clients write every number as 16.0
+Whole = BeforeValidator(_whole)  # some clients write every number as 16.0
 Items = Annotated[list[Item], Field(fail_fast=True)]
-Parts = Annotated[Items[Item], BeforeValidator(_as_text_part)]
+Parts = Annotated[Items[Item], BeforeValidator(OrText(lambda text: [text_part(text)]))]
 Messages = Annotated[Items[Item], Field(min_length=1), BeforeValidator(AtMost("messages"))]
 ToolList = Annotated[Items[Item], Field(max_length=512)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 
-Count = Annotated[Integer, Field(ge=0)]
+Count = Annotated[int, Field(ge=0), Whole]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
-TopK = Annotated[Integer, Field(ge=-1, lt=2**31)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31), Whole]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
-Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
 Stops = Annotated[
     Items[Annotated[str, Field(max_length=1024)]],
     BeforeValidator(AtMost("stop_strings")),
-    BeforeValidator(_listed),
+    BeforeValidator(OrText(lambda text: [text])),
 ]
 
 

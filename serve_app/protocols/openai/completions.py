@@ -30,17 +30,18 @@ OnePrompt = Annotated[
     Annotated[str, Tag("<text>")] | Annotated[Items[int], Tag("<tokens>")],
     Discriminator(lambda value: "<text>" if isinstance(value, str) else "<tokens>"),
 ]
+ManyPrompts = Annotated[Items[OnePrompt], Field(min_length=1), BeforeValidator(AtMost("prompts"))]
 
 
 class _Prompts(Wire):
     one: OnePrompt = Field("", alias="<one>")
-    many: Annotated[Items[OnePrompt], BeforeValidator(AtMost("prompts"))] = Field(
-        [], alias="<many>"
-    )
+    many: ManyPrompts = Field([], alias="<many>")
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[_Prompts, BeforeValidator(_as_prompts)]
+    prompt: Annotated[
+        _Prompts, BeforeValidator(_as_prompts, json_schema_input_type=OnePrompt | ManyPrompts)
+    ]
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True

@@ -14,15 +14,13 @@ class ImageUrl(Wire):
     url: str
 
 
-def _as_image_url(value: Any) -> Any:
-    return {"url": value} if isinstance(value, str) else value
-
-
 class Part(Wire):
     type: Literal["text", "image_url", "refusal"]
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)] | None = None
+    image_url: (
+        Annotated[ImageUrl, BeforeValidator(wire.OrText(lambda url: {"url": url}))] | None
+    ) = None
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -96,12 +94,17 @@ def _named_choice(value: Any) -> Any:
     return {"mode": value}
 
 
+_Mode = Literal["auto", "none", "required"]
+
+
 class _ToolChoice(Wire):
-    mode: Literal["auto", "none", "required"] = "auto"
+    mode: _Mode = "auto"
     name: str | None = None
 
 
-ToolChoice = Annotated[_ToolChoice, BeforeValidator(_named_choice)]
+ToolChoice = Annotated[
+    _ToolChoice, BeforeValidator(_named_choice, json_schema_input_type=_Mode | Json)
+]
 AUTO = _ToolChoice()
 
 

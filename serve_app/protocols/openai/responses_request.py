@@ -53,8 +53,7 @@ class Reasoning(Wire):
     effort: str | None = None
 
 
-def _as_items(value: Any) -> Any:
-    return [{"content": value}] if isinstance(value, str) else value
+_AS_ITEMS = wire.OrText(lambda text: [{"content": text}])
 
 
 class ResponsesBody(Wire):
@@ -68,7 +67,7 @@ class ResponsesBody(Wire):
     }
 
     model: str | None = None
-    input: Annotated[wire.Messages[InputItem], BeforeValidator(_as_items)]
+    input: Annotated[wire.Messages[InputItem], BeforeValidator(_AS_ITEMS)]
     instructions: str | None = None
     stream: bool = False
     max_output_tokens: wire.Count | None = None

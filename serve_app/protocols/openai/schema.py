@@ -9,12 +9,12 @@ from pydantic import Json as JsonText
 from serve_app.errors import RequestError
 from serve_app.protocols import wire
 from serve_app.protocols.limits import AtMost
-from serve_app.protocols.wire import Count, Integer, Items, Json, Share, Wire
+from serve_app.protocols.wire import Count, Items, Json, Share, Whole, Wire
 from serve_app.types import Constraint, ModelCard, SamplingParams
 
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
-TopLogprobs = Annotated[Integer, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20), Whole]
 
 
 class StreamOptions(Wire):
@@ -63,8 +63,8 @@ class GenerationBody(Wire):
     }
 
     model: str | None = None
-    n: Annotated[Integer, Field(ge=1), BeforeValidator(AtMost("n"))] = 1
-    best_of: Integer | None = None
+    n: Annotated[int, Field(ge=1), Whole, BeforeValidator(AtMost("n"))] = 1
+    best_of: Annotated[int, Whole] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     skip_special_tokens: bool = True

@@ -16,12 +16,17 @@ class _Named(Wire, extra="allow"):
     model: str | None = None
 
 
-class _Text(Wire):
+class TextBody(Wire):
+    model: str | None = None
     prompt: str
     add_special_tokens: bool = True
 
 
-class _Tokens(Wire):
+class ConversationBody(Conversation):
+    model: str | None = None
+
+
+class TokensBody(Wire):
     model: str | None = None
     tokens: Items[int] = Field(max_length=1 << 18)
 
@@ -31,10 +36,10 @@ async def tokenize(service: Service, http: HttpRequest) -> Json:
     card, rest = service.card(body.model), body.model_extra or {}
     limits = visit_of(http.scope).limits
     if "messages" in rest:
-        chat = validate(Conversation, rest, limits).chat()
+        chat = validate(ConversationBody, rest, limits).chat()
         tokens = (await service.tokenizers.encode(card.base, chat, None)).tokens
     else:
-        text = validate(_Text, rest, limits)
+        text = validate(TextBody, rest, limits)
         tokens = await service.tokenizers.tokenize(
             card.base, Text(text.prompt, text.add_special_tokens)
         )
@@ -42,7 +47,7 @@ async def tokenize(service: Service, http: HttpRequest) -> Json:
 
 
 async def detokenize(service: Service, http: HttpRequest) -> Json:
-    body = await read_body(http, _Tokens)
+    body = await read_body(http, TokensBody)
     card = service.card(body.model)
     check_ids(body.tokens, card, "tokens")
     vocabulary = await service.tokenizers.vocabulary(card.base)
