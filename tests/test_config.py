@@ -4,7 +4,7 @@ import re
 import pytest
 
 from serve_app.app import bind, describe_all
-from serve_app.config import Config, ModelConfig, parse_config
+from serve_app.config import Config, Limits, ModelConfig, parse_config
 from serve_app.errors import SetupError
 from tests.support.models import (
     tiny_model,
@@ -65,4 +65,8 @@ def test_generation_config_gives_end_tokens_and_defaults(tmp_path):
 
 def test_the_docs_list_every_key():
     documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.M)
-    assert set(documented) >= {*Config.model_fields, *ModelConfig.model_fields}
+    assert set(documented) >= {
+        *Config.model_fields,
+        *ModelConfig.model_fields,
+        *Limits.model_fields,
+    }

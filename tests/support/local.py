@@ -1,7 +1,10 @@
 """The real routes, service and tokenizer without Ray, before a real engine or a scripted model."""
 
+import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import transformers
 import uvicorn
@@ -9,6 +12,8 @@ import uvicorn
 from serve_app.config import Config
 from serve_app.engine.grammar import Grammar
 from serve_app.protocols.api import create_api
+from serve_app.protocols.gate import Gate
+from serve_app.protocols.jina import endpoints, wire
 from serve_app.runners.loading import load_engine
 from serve_app.service import Service
 from serve_app.text.encoder import Encoder
@@ -28,12 +33,18 @@ class LocalTokenizers:
     async def tokenize(self, model, text):
         return self.encoder.tokenize(text)
 
+    async def info(self, model):
+        return self.encoder.info()
+
     async def vocabulary(self, model):
         return self._vocabulary
 
 
 class Scripted:
-    """Answers with the texts in `script`, a token at a time. An exception there is raised."""
+    """Answers with the texts in `script`, a token at a time. An exception there is raised.
+
+    After an answer, `...` keeps the client waiting for its end.
+    """
 
     max_batch = 8
 
@@ -45,12 +56,18 @@ class Scripted:
     def prompt(self):
         return self.tokenizer.decode(self.jobs[-1].prompt)
 
+    async def status(self):
+        return {"state": "ready", "error": None, "queued": 0, "replicas": []}
+
     async def generate(self, job, again):
         self.jobs.append(job)
         for token in self.tokenizer.encode(self.script.pop(0), add_special_tokens=False):
             yield Progress([token])
         if self.script and isinstance(self.script[0], Exception):
             raise self.script.pop(0)
+        if self.script and self.script[0] is ...:
+            self.script.pop(0)
+            await asyncio.Event().wait()
         yield Progress([self.tokenizer.eos_token_id], finish_reason="stop")
 
 
@@ -68,11 +85,25 @@ class LocalEngine:
         yield sequence.report()
 
 
+def _jina(gate, document, **metadata):
+    """The last frame's bytes."""
+
+    async def frames():
+        request = wire.write({"endpoint": "/chat"}, document)
+        return [frame async for frame in endpoints.stream_doc(gate, request, metadata)]
+
+    with ThreadPoolExecutor(1) as thread:  # the test's own thread may have a loop already
+        return thread.submit(asyncio.run, frames()).result()[-1].data
+
+
 @contextmanager
 def serving(spec, model, **settings):
-    config = Config(models=[spec.config], **settings)
-    api = create_api(Service([model], LocalTokenizers(spec)), config)
-    clients = Clients(free_port())
+    """The clients have `finished`, a list of (call, status), and `jina`, which calls stream_doc."""
+    config, clients = Config(models=[spec.config], **settings), Clients(free_port())
+    clients.finished = []
+    service = Service([model], LocalTokenizers(spec))
+    parts = service, config, lambda *ending: clients.finished.append(ending)
+    api, clients.jina = create_api(*parts), partial(_jina, Gate(*parts))
     server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", clients.port, log_level="error"))
     thread = threading.Thread(target=server.run)
     thread.start()

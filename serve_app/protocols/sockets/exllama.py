@@ -46,8 +46,8 @@ async def respond(
     header: Json = {"action": None, "request_id": None}
     try:
         data = _parse(message)
-        check_depth(data, visit.limits)
         header = {name: data.get(name) for name in header}
+        check_depth(data, visit.limits)
         action = wire.validate(_Header, data, visit.limits).action
         async with aclosing(_act(visit, visit.service.card(model), action, data)) as replies:
             async for reply in replies:
