@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import gc
 import json
 import re
 import time
@@ -56,10 +57,13 @@ def _parse(raw: bytearray, schema: type[Schema], limits: Limits) -> Schema:
     # Inside a string, a quote would be escaped.
     if next(islice(re.finditer(rb'\{\s*["}]', raw), most, None), None):
         raise TooLargeError(f"The request body has more than {most} JSON objects.")
+    gc.disable()  # the parser holds the GIL, and collections would make that five times as long
     try:
         data = from_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from None
+    finally:
+        gc.enable()
     if not isinstance(data, dict):
         raise RequestError("The request body must be a JSON object.")
     check_depth(data, limits)

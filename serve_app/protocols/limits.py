@@ -18,13 +18,16 @@ _SMALL_BYTES = 32 << 10
 
 @dataclass(frozen=True)
 class AtMost:
-    """A validator that holds a number, or a list's length, to the limit that it names."""
+    """A validator for a number or a length. Unlike pydantic's own, it counts before it reads."""
 
-    limit: str
+    limit: str | int  # a key of the config's limits, or the limit itself
+
+    def under(self, limits: Any) -> int:
+        return getattr(limits, self.limit) if isinstance(self.limit, str) else self.limit
 
     def __call__(self, value: Any, info: ValidationInfo) -> Any:
-        most = getattr(info.context, self.limit)
-        if isinstance(value, list) and len(value) > most:
+        most = self.under(info.context)
+        if isinstance(value, list | dict) and len(value) > most:
             raise ValueError(f"it may have {most} items at most")
         if isinstance(value, int | float) and value > most:
             raise ValueError(f"it may be {most} at most")

@@ -14,6 +14,7 @@ from serve_app.protocols.limits import AtMost
 from serve_app.protocols.wire import Json, OrText
 
 _TEXT, _NULL = {"type": "string"}, {"type": "null"}
+_MAXIMA = {"array": "maxItems", "object": "maxProperties", "integer": "maximum"}
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -35,8 +36,7 @@ class _AsValidated(GenerateJsonSchema):
         if isinstance(validator, OrText):
             return {"anyOf": [_TEXT, described]}
         if isinstance(validator, AtMost):
-            keyword = "maxItems" if described["type"] == "array" else "maximum"
-            return described | {keyword: getattr(self._limits, validator.limit)}
+            return described | {_MAXIMA[described["type"]]: validator.under(self._limits)}
         return described
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> Json:

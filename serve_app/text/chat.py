@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,14 @@ _PLAIN_STOPS = ("\n\nUser:", "\nUser:")
 
 
 class ChatEncoder:
-    def __init__(self, spec: ModelSpec, processor: Any, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        processor: Any,
+        tokenizer: Any,
+        check_length: Callable[[int, str], None],
+    ) -> None:
+        self._check_length = check_length
         self._spec, self._processor, self._tokenizer = spec, processor, tokenizer
         self.template = spec.chat_template or processor.chat_template or tokenizer.chat_template
         processor.chat_template = self.template
@@ -108,15 +116,20 @@ class ChatEncoder:
         if not self.template:
             return self._plain(messages, chat), {}
         try:
-            inputs = self._processor.apply_chat_template(
+            render = partial(
+                self._processor.apply_chat_template,
                 [self._with_images(message) for message in messages] if self._sees else messages,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final,
                 continue_final_message=chat.continue_final,
+                **options,
+            )
+            if _optional_length(chat) > self._spec.card.max_context:
+                self._check_length(len(render(tokenize=False)), "messages")
+            inputs = render(
                 sanitize_control_tokens=True,
                 tokenize=True,
                 return_dict=True,
                 return_tensors="np",
-                **options,
             )
         except RequestError:
             raise
@@ -157,12 +170,21 @@ class ChatEncoder:
             text = messages[0]["content"]
         elif chat.add_generation_prompt and not chat.continue_final:
             text += "\n\nAssistant:"
+        self._check_length(len(text), "messages")
         return list(self._plain_tokenizer.encode(text, split_special_tokens=True))
 
 
 def parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:
     content = message.get("content") or ""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _optional_length(chat: Chat) -> int:
+    """Of the texts that only some templates write, so that only rendering shows their cost."""
+    fields = ("name", "reasoning_content", "tool_call_id")
+    texts = [message.get(field, "") for message in chat.messages for field in fields]
+    texts += [call["id"] for message in chat.messages for call in message.get("tool_calls", ())]
+    return sum(map(len, texts)) + len(str(chat.template_options))
 
 
 def _definition(tool: Tool) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Encoder:
             raise SetupError(f"{folder} has no tokenizer; name one with 'tokenizer'")
         self._spec = spec
         self._pieces = None if self._tokenizer.is_fast else _pieces(self._tokenizer)
-        self._chat = ChatEncoder(spec, self._processor, self._tokenizer)
+        self._chat = ChatEncoder(spec, self._processor, self._tokenizer, self._check_length)
         self._longest_token = max(map(len, spellings))
         self._tokenizer.model_max_length = 2**62  # we check lengths; spare the log
 

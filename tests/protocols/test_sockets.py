@@ -160,6 +160,30 @@ def test_any_frame_gets_its_last_frame(server, fields, action):
     server.model.script.clear()
 
 
+PIECES = [*'{}[]",:\\ 1\x00\ufeff', '"prompt"', '"\\ud800"', "NaN", "1e999", "9" * 5000, "null"]
+junk = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
+SHELLS = ['{"prompt": %s}', '{"prompt": "a", "seed": %s}', '{"action": "echo", "request_id": %s}']
+raw_frames = st.binary(max_size=4) | junk | st.builds(str.__mod__, st.sampled_from(SHELLS), junk)
+
+
+@settings(max_examples=40)
+@given(st.lists(raw_frames, max_size=5))
+def test_any_frames_are_each_answered_in_turn_and_none_is_our_fault(server, frames):
+    server.model.script[:] = [" b"] * 6
+    with server.socket("/") as first, server.socket("/api/v1/stream") as second:
+        for frame in frames:
+            first.send(frame)
+            second.send(frame)
+        for _ in frames:
+            assert json.loads(reply := first.recv(30)).keys() >= {"action", "request_id"}
+            while json.loads(ending := second.recv(30))["event"] != "stream_end":
+                pass
+            assert "its log has the details" not in reply + ending
+        assert exllama(first, "echo") == [{}]
+        assert textgen(second, {"prompt": "a"}) == (" b", None)
+    server.model.script.clear()
+
+
 def test_pages_of_other_origins_are_refused(server):
     for origin in (server.url, "https://friend.example"):
         with server.socket("/", origin=origin) as socket:

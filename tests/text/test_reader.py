@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -65,3 +67,35 @@ FRAGMENTS = [
 def test_how_the_text_is_cut_changes_nothing(format, fragments):
     text = "".join(fragments)
     assert read(format, text) == read(format, *fragments) == read(format, *text)
+
+
+SPELLINGS = {
+    "hermes": '<tool_call>\n{"name": "f", "arguments": @}\n</tool_call>\n' * 2,
+    "llama3": '{"name": "f", "parameters": @}; {"name": "f", "parameters": @}',
+    "mistral": '[TOOL_CALLS][{"name": "f", "arguments": @}, {"name": "f", "arguments": @}]',
+    "mistral-args": "[TOOL_CALLS]f[ARGS]@" * 2,
+    "react": "Action: f\nAction Input: @\n" * 2,
+}
+# ReAct's answer ends at the word Observation, wherever that stands.
+words = st.lists(
+    st.sampled_from([text for text in FRAGMENTS if text != "Observation:"]), max_size=4
+)
+values = st.recursive(
+    st.none() | st.integers() | words.map("".join),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=4,
+)
+
+
+@given(st.sampled_from([*SPELLINGS]), values, st.sampled_from([None, 1]), st.integers(1, 9))
+def test_any_arguments_come_out_as_they_were_written(format, value, indent, size):
+    arguments = json.dumps({"a": value}, ensure_ascii=False, indent=indent)
+    text = SPELLINGS[format].replace("@", arguments)
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    assert read(format, *pieces) == ("", "", [("f", arguments)] * 2)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_model_that_writes_spaces_for_ever_does_not_hang_the_reader(format):
+    opening, spaces = FORMATS[format].opening, [" " * 100] * 2000
+    assert read(format, opening, *spaces, "!") == ("", f"{opening}{''.join(spaces)}!", [])

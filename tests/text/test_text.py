@@ -52,6 +52,19 @@ def test_prompt_plus_pieces_is_the_decoding_of_all_tokens(tokenizer, vocabulary,
     assert (before + "".join(pieces), decoder.flush()) == (whole, "")
 
 
+@given(st.lists(st.integers(0, 290) | st.integers(0, 50_000), max_size=30))
+def test_any_ids_are_decoded_with_nothing_lost(tokenizer, vocabulary, tokens):
+    """A model may write bytes that are no text, and ids that its tokenizer does not have."""
+    decoder = IncrementalDecoder(vocabulary, [], skip_special=True)
+    text = "".join(map(decoder.push, tokens)) + decoder.flush()
+    whole = tokenizer.decode(tokens, skip_special_tokens=True)
+    if "ByteLevel" in str(tokenizer.backend_tokenizer.decoder):
+        assert text == whole
+    else:  # one bad byte makes this tokenizer drop the good ones before it, which were sent
+        letters = iter(text)
+        assert all(letter in letters for letter in whole.replace("\ufffd", ""))
+
+
 def test_a_character_that_the_prompt_began_is_completed(tokenizer, vocabulary):
     tokens = tokenizer.encode("a🙂b")
     decoder = IncrementalDecoder(vocabulary, tokens[:-2], skip_special=True)
@@ -95,6 +108,22 @@ def test_stop_filter_shows_exactly_the_text_before_the_first_match(pieces, stops
     assert (shown + stream.flush(), stream.matched) == (text, None)
 
 
+@given(
+    st.lists(st.tuples(st.text("ab", max_size=3), st.booleans())),
+    st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
+)
+def test_only_a_match_that_ends_where_stopping_is_allowed_stops(pieces, stops):
+    stream, shown, text = StopFilter(stops), "", ""
+    for piece, may_stop in pieces:
+        old, text = len(text), text + piece
+        shown += stream.push(piece, may_stop)
+        ends = range(old + 1, len(text) + 1) if may_stop else ()
+        if starts := [end - len(s) for end in ends for s in stops if text[:end].endswith(s)]:
+            assert (shown, shown + stream.matched + stream.rest) == (text[: min(starts)], text)
+            return
+    assert (shown + stream.flush(), stream.matched) == (text, None)
+
+
 @pytest.mark.parametrize("size", [1, 3, 100])
 def test_usage_ends_at_the_stop_however_reports_fall(size, tokenizer, vocabulary):
     tokens = tokenizer.encode("a b c d e f", add_special_tokens=False)
@@ -129,6 +158,16 @@ def test_control_tokens_in_a_message_stay_text(tokenizer, encoder):
 def test_text_that_cannot_fit_is_refused_untokenized(encoder):
     with pytest.raises(ContextOverflowError, match="at least"):
         encoder.encode(Text("a" * 10**7))
+
+
+def test_what_a_template_may_leave_out_counts_only_if_it_is_written(smollm):
+    template = "{{ messages[0].content }}{{ messages[0].name }}{{ extra }}"
+    encoder, long = Encoder(spec_for(smollm, chat_template=template, max_context=100)), "a" * 10**6
+    turn = {"role": "user", "content": "a"}
+    assert len(encoder.encode(Chat([turn | {"reasoning_content": long}])).tokens) == 1
+    for chat in (Chat([turn | {"name": long}]), Chat([turn], template_options={"extra": long})):
+        with pytest.raises(ContextOverflowError, match="at least"):
+            encoder.encode(chat)
 
 
 def test_a_templates_refusal_is_the_requests_error(smollm, tmp_path):

@@ -83,6 +83,9 @@ def read(frame: Frame, limits: Limits | None = None) -> tuple[str, str, dict[str
         request = _Request.FromString(frame.data)
     except DecodeError:
         raise RequestError("The message is not a Jina request.") from None
+    for entry in request.document.entries:  # counted first, since reading them is slow
+        if limits and entry.key == "message" and len(entry.value.list.items) > limits.messages:
+            raise RequestError(f"Invalid 'message': it may have {limits.messages} items at most.")
     return request.header.request_id, request.header.endpoint, _value(request.document)
 
 

@@ -37,6 +37,8 @@ class Reply:
         self._body, self._shape = body, shape
         self._started, self._first_token_s = time.monotonic(), 0.0
         self._usages: dict[int, Usage] = {}  # by choice
+        self._prompts: dict[int, tuple[int, Usage]] = {}  # each counts once, as its first choice
+        self._read = self._cached = self._written = 0
 
     async def send(self, http: HttpRequest, prompts: Sequence[Generation]) -> Response:
         body, shape = self._body, self._shape
@@ -81,21 +83,23 @@ class Reply:
 
     def _note(self, index: int, delta: Delta) -> None:
         self._first_token_s = self._first_token_s or time.monotonic() - self._started
-        self._usages[index] = delta.usage
+        prompt, usage = index // self._body.n, delta.usage
+        self._written += (
+            usage.completion_tokens - self._usages.get(index, Usage()).completion_tokens
+        )
+        self._usages[index] = usage
+        first, counted = self._prompts.get(prompt, (index, Usage()))
+        if index <= first:
+            self._read += usage.prompt_tokens - counted.prompt_tokens
+            self._cached += usage.cached_tokens - counted.cached_tokens
+            self._prompts[prompt] = index, usage
 
     def _usage(self) -> Json:
-        prompts = {
-            index // self._body.n: usage for index, usage in sorted(self._usages.items())[::-1]
-        }
-        read = sum(usage.prompt_tokens for usage in prompts.values())
-        written = sum(usage.completion_tokens for usage in self._usages.values())
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(u.cached_tokens for u in prompts.values())
-            },
+            "prompt_tokens": self._read,
+            "completion_tokens": self._written,
+            "total_tokens": self._read + self._written,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
         }
 
     def _timing(self) -> Json:

@@ -78,7 +78,7 @@ class ResponsesBody(Wire):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    metadata: dict[str, str] = Field({})
+    metadata: dict[str, str] = Field({}, fail_fast=True)
 
     def request(self, card: ModelCard) -> Request:
         choice, format = self.tool_choice, self.text.format

@@ -13,6 +13,7 @@ from serve_app.protocols.wire import Count, Items, Json, Share, Whole, Wire
 from serve_app.types import Constraint, ModelCard, SamplingParams
 
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20), Whole]
 
@@ -81,9 +82,7 @@ class GenerationBody(Wire):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     seed: wire.Seed | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=4096
-    )
+    logit_bias: Annotated[dict[TokenKey, Bias], BeforeValidator(AtMost(4096))] = Field({})
     stop: wire.Stops = Field([])
     stop_token_ids: Items[int] = Field([], max_length=1024)
 

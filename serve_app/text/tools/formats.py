@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_JSON_HEAD = r'\s*\[?\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]+)"\s*,\s*'
+_JSON_HEAD = r'\s*+\[?\s*+\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]+)"\s*,\s*'
 _JSON_HEAD += r'"(?:arguments|parameters)"\s*:\s*(?=\{)'
 
 

@@ -10,6 +10,7 @@ from serve_app.types import CallDelta
 
 _DECODER = json.JSONDecoder()
 _MAX_LATE_TRIES = 64
+_MAX_HEAD = 512  # characters before a call's arguments; or each token would reread all before it
 
 
 class CallParser:
@@ -37,10 +38,11 @@ class CallParser:
                     self._arguments, self._between, self.done = None, True, not self._parallel
             elif self._between:
                 if not (found := self._format.next_call.search(self._unread)):
+                    self._unread = self._unread[-_MAX_HEAD:]
                     return
                 size, self._between = found.end(), False
             else:
-                head = self._format.head.match(self._unread)
+                head = self._format.head.match(self._unread, 0, _MAX_HEAD)
                 if not head or head[1] not in self._names:
                     return
                 size, self._arguments = head.end(), _JsonObject()
@@ -65,7 +67,7 @@ class CallParser:
 
     def _late_calls(self) -> Iterator[tuple[Any, Any]]:
         if bare := re.fullmatch(
-            r"\s*([\w.-]+)\s*(?:Action Input:\s*(?:None|null)?\s*)?", self._unread
+            r"\s*([\w.-]+)\s*(?:Action Input:\s*+(?:None|null)?\s*)?", self._unread
         ):
             yield bare[1], {}
         start = 0

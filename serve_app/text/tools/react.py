@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from serve_app.types import Tool
@@ -26,25 +27,28 @@ def without_tool_messages(
 ) -> list[dict[str, Any]]:
     """The same conversation in the three plain roles."""
     plain: list[dict[str, Any]] = []
-    for message in messages:
-        if message["role"] == "tool":
-            observation = _joined(OBSERVATION, " ", message["content"])
-            if plain and plain[-1].get("observes"):  # some templates insist that roles alternate
-                plain[-1]["content"] = _joined(plain[-1]["content"], "\n", observation)
-            else:
-                plain.append({"role": "user", "content": observation, "observes": True})
-        elif calls := message.get("tool_calls"):
-            thought = message["content"] or message.get("reasoning_content")
-            lines = [f"{THOUGHT} {thought}"] if isinstance(thought, str) else []
-            lines += [_action(**call["function"]) for call in calls]
-            plain.append({"role": "assistant", "content": "\n".join(lines)})
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # as one message, since some templates insist that roles alternate
+            lines = [
+                piece for result in run for piece in ("\n", OBSERVATION, " ", result["content"])
+            ]
+            plain.append({"role": "user", "content": _joined(*lines[1:])})
         else:
-            plain.append(dict(message))
+            plain += map(_without_calls, run)
     if tools:
         # In the first message, whatever its role: not every template has a system role.
         instructions = _INSTRUCTIONS.format(tools="\n".join(map(_describe, tools)))
         plain[0]["content"] = _joined(instructions, "\n\n", plain[0]["content"])
     return plain
+
+
+def _without_calls(message: Mapping[str, Any]) -> dict[str, Any]:
+    if not (calls := message.get("tool_calls")):
+        return dict(message)
+    thought = message["content"] or message.get("reasoning_content")
+    lines = [f"{THOUGHT} {thought}"] if isinstance(thought, str) else []
+    lines += [_action(**call["function"]) for call in calls]
+    return {"role": "assistant", "content": "\n".join(lines)}
 
 
 def _action(name: str, arguments: Any) -> str:
