@@ -1,5 +1,6 @@
 """The ingress deployment: the protocols and the service, wired to Ray's handles."""
 
+import logging
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -10,8 +11,11 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
 from serve_app.config import Config
+from serve_app.deployments.metrics import IngressMetrics
 from serve_app.deployments.pool import ReplicaPool
+from serve_app.deployments.status import serve_details
 from serve_app.deployments.tokenizer import RemoteTokenizers
+from serve_app.keys import exposure_warning
 from serve_app.protocols.api import create_api
 from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints
@@ -27,13 +31,19 @@ class Ingress:
         models: Sequence[DeploymentHandle[Any]],
         tokenizer: DeploymentHandle[Any],
     ) -> None:
-        pools = [ReplicaPool(spec, handle) for spec, handle in zip(specs, models, strict=True)]
+        self._metrics = metrics = IngressMetrics()
+        pools = [
+            ReplicaPool(spec, handle, config.limits, metrics)
+            for spec, handle in zip(specs, models, strict=True)
+        ]
         self._config = config
         self._service = Service(pools, RemoteTokenizers(tokenizer))
-        self._grpc = Gate(self._service, config)
+        self._grpc = Gate(self._service, config, metrics.finished)
+        if not config.needs_keys:
+            _warn_if_exposed(config)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self._service, self._config)
+        return create_api(self._service, self._config, self._metrics.finished)
 
     # Ray's gRPC proxy calls the method that is named as the RPC.
 
@@ -48,3 +58,13 @@ class Ingress:
 
     async def dry_run(self, request: Frame) -> Frame:
         return Frame()  # an empty status is a success
+
+
+def _warn_if_exposed(config: Config) -> None:
+    """Under Ray's own commands, no code of ours sees the addresses any sooner."""
+    details = serve_details()
+    http, grpc = details.get("http_options") or {}, details.get("grpc_options") or {}
+    # gRPC listens on every interface, whatever the host.
+    host = "0.0.0.0" if grpc.get("grpc_servicer_functions") else http.get("host", "0.0.0.0")
+    if warning := exposure_warning(host, config):
+        logging.getLogger("ray.serve").warning(warning)
