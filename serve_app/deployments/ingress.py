@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from fastapi import FastAPI
+from ray.serve.config import HTTPOptions
 from ray.serve.grpc_util import RayServegRPCContext
 from ray.serve.handle import DeploymentHandle
 
@@ -31,14 +32,11 @@ class Ingress:
         models: Sequence[DeploymentHandle[Any]],
         tokenizer: DeploymentHandle[Any],
     ) -> None:
-        self._metrics = metrics = IngressMetrics()
-        pools = [
-            ReplicaPool(spec, handle, config.limits, metrics)
-            for spec, handle in zip(specs, models, strict=True)
-        ]
+        self._metrics = IngressMetrics()
+        pools = [ReplicaPool(spec, handle) for spec, handle in zip(specs, models, strict=True)]
         self._config = config
         self._service = Service(pools, RemoteTokenizers(tokenizer))
-        self._grpc = Gate(self._service, config, metrics.finished)
+        self._grpc = Gate(self._service, config, self._metrics.finished)
         if not config.needs_keys:
             _warn_if_exposed(config)
 
@@ -65,6 +63,6 @@ def _warn_if_exposed(config: Config) -> None:
     details = serve_details()
     http, grpc = details.get("http_options") or {}, details.get("grpc_options") or {}
     # gRPC listens on every interface, whatever the host.
-    host = "0.0.0.0" if grpc.get("grpc_servicer_functions") else http.get("host", "0.0.0.0")
-    if warning := exposure_warning(host, config):
+    host = "0.0.0.0" if grpc.get("grpc_servicer_functions") else http.get("host")
+    if warning := exposure_warning(host or HTTPOptions().host or "", config):
         logging.getLogger("ray.serve").warning(warning)

@@ -31,7 +31,8 @@ class IncrementalDecoder:
         self._sent = vocabulary.decode(self._window)  # a broken end too: it is not ours to flush
 
     def push(self, token: int) -> str:
-        if token in self._skipped:
+        # An id with no text would take the place of one that decides a space or a character.
+        if token in self._skipped or not self._vocabulary.piece(token):
             return ""
         self._window.append(token)
         text = self._vocabulary.decode(self._window)

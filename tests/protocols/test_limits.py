@@ -128,9 +128,12 @@ def test_images_and_pixels(tmp_path):
 
 def test_usage_counts_each_prompt_once_and_every_answer(server):
     options = {"stream": True, "stream_options": {"continuous_usage_stats": True}}
-    *_, last = server.client.completions.create(model="m", prompt=[[5], [5, 6]], n=3, **options)
+    lines = server.post(COMPLETIONS, {"prompt": [[5], [5, 6]], "n": 3, **options}).text.split(
+        "data: "
+    )
+    usage = json.loads(lines[-2])["usage"]
     # An answer is a space, a letter and the end token.
-    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (3, 6 * 3)
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (3, 6 * 3)
 
 
 def test_a_limit_can_be_raised(tiny_spec):
