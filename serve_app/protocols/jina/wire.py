@@ -77,7 +77,8 @@ def add_to_server(servicer: Any, server: Any) -> None:
 
 def read(frame: Frame, limits: Limits | None = None) -> tuple[str, str, dict[str, Any]]:
     """A request's id, endpoint and document."""
-    if limits and len(frame.data) > limits.body_bytes:
+    # gRPC has only Ray's limit, unless the config states one.
+    if limits and "body_bytes" in limits.model_fields_set and len(frame.data) > limits.body_bytes:
         raise TooLargeError(f"The message is larger than {limits.body_bytes} bytes.")
     try:
         request = _Request.FromString(frame.data)
