@@ -135,7 +135,7 @@ def test_an_answer_streams_shows_in_the_live_view_and_stops(page, server, stop):
     expect(finished(answer)).to_contain_text("stopped")
     expect(figure(page, "smollm", "Running")).to_have_text("0")
     expect(figure(page, "smollm", "Tokens/s")).to_have_text("0")
-    expect(page.get_by_role("article", name="smollm")).to_contain_text("peak 1")
+    expect(figure(page, "smollm", "Running").locator("..")).to_contain_text("peak 1")
 
 
 def test_html_stays_text(page, server):
