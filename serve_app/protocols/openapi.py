@@ -67,7 +67,8 @@ def describe_api(api: FastAPI, bodies: Mapping[str, Any], config: Config) -> Jso
 
 
 def _responses(path: str, streams: bool) -> Json:
-    answer = _json({"type": "object"}) | ({"text/event-stream": {}} if streams else {})
+    stream: Json = {"text/event-stream": {}} if streams else {}
+    answer = _json({"type": "object"}) | stream
     detail = {"anyOf": [_TEXT, _NULL]}
     error = _object(error=_object(type=_TEXT, message=_TEXT, param=detail, code=detail))
     if path.startswith("/v1/messages"):
