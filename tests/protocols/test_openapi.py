@@ -36,7 +36,7 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def server(tiny_spec):
-    with serving(tiny_spec, Scripted(tiny_spec), limits={"n": 4, "messages": 4}) as server:
+    with serving(tiny_spec, Scripted(tiny_spec), limits={"n": 4}) as server:
         server.document = server.get("/openapi.json").json()
         yield server
 
