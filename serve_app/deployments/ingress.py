@@ -35,7 +35,7 @@ class Ingress:
         self._metrics = IngressMetrics()
         pools = [ReplicaPool(spec, handle) for spec, handle in zip(specs, models, strict=True)]
         self._config = config
-        self._service = Service(pools, RemoteTokenizers(tokenizer))
+        self._service = Service(pools, RemoteTokenizers(tokenizer, config.limits))
         self._grpc = Gate(self._service, config, self._metrics.finished)
         if not config.needs_keys:
             _warn_if_exposed(config)

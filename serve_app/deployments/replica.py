@@ -59,7 +59,9 @@ class ModelReplica:
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """This replica's entry in /status. Ray runs this hook even while the replica is full."""
-        return self._identity | self._load() | dict(self._totals)
+        engine = self._loop.engine
+        guesses = {"drafted_tokens": engine.drafted, "accepted_tokens": engine.accepted}
+        return self._identity | self._load() | dict(self._totals) | guesses
 
     async def check_health(self) -> None:
         if fault := self._fault():

@@ -101,12 +101,12 @@ def _has_images_or_tools(chat: Chat) -> bool:
 
 
 class RemoteTokenizers:
-    def __init__(self, handle: DeploymentHandle[Any], limits: Limits | None = None) -> None:
+    def __init__(self, handle: DeploymentHandle[Any], limits: Limits) -> None:
         # As actor calls: Serve's gRPC path refuses messages above 4 MiB.
         self._handle = handle.options(_by_reference=True)
         self._vocabularies: dict[str, Vocabulary] = {}
         self._fetching, self._retrying = asyncio.Lock(), asyncio.Lock()
-        self._patience_s = (limits or Limits()).queue_s
+        self._patience_s = limits.queue_s
 
     async def check(self, model: str) -> None:
         if fault := await self._handle.fault.remote(model):
