@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from serve_app.catalog import ModelSpec, describe
 from serve_app.config import Config, Limits, parse_config
@@ -73,9 +72,7 @@ def _model(spec: ModelSpec) -> Any:
         ray_actor_options={"num_cpus": config.cpus or 0, "num_gpus": config.gpu_share},
         max_ongoing_requests=config.max_batch,
         autoscaling_config=autoscaling,
-        request_router_config=RequestRouterConfig(
-            request_router_class=Router, request_router_kwargs=queue
-        ),
+        request_router_config={"request_router_class": Router, "request_router_kwargs": queue},
     )
 
 

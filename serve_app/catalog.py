@@ -69,7 +69,7 @@ def describe(
 def _describe_draft(config: "ModelConfig", card: ModelCard) -> ModelSpec:
     """It runs in the same replica, and so takes the settings that say where and how."""
     own = ("revision", "tokenizer", "chat_template", "runner", "max_context", "draft")
-    names = {"source": config.draft, "name": config.draft, "adapters": {}}
+    names: dict[str, Any] = {"source": config.draft, "name": config.draft, "adapters": {}}
     draft = describe(config.model_copy(update=dict.fromkeys(own) | names))
     if draft.card.vocabulary != card.vocabulary:
         raise SetupError(

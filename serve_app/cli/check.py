@@ -3,7 +3,6 @@
 import shutil
 import sys
 from contextlib import suppress
-from typing import NamedTuple
 
 import huggingface_hub
 
@@ -14,7 +13,7 @@ from serve_app.deployments.autoscaling import autoscaling_config
 from serve_app.deployments.gpus import survey_cluster
 from serve_app.errors import SetupError, UnsupportedError, naming_model
 from serve_app.launcher.document import Document
-from serve_app.runners.budget import available_memory
+from serve_app.runners.budget import Stored, available_memory
 from serve_app.runners.fused.architecture import Architecture
 from serve_app.runners.gpu.plan import GIB, place_layers
 from serve_app.runners.registry import BUILT_IN, import_runner
@@ -23,12 +22,6 @@ from serve_app.weights.gptq import GptqSettings
 from serve_app.weights.tensors import Tensors
 
 _FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
-
-
-class Stored(NamedTuple):
-    file_bytes: int
-    float_count: int
-    float_bytes: int
 
 
 def check(document: Document) -> None:
@@ -71,22 +64,17 @@ def check(document: Document) -> None:
 
 def weight_bytes(spec: ModelSpec) -> int | None:
     """Once loaded, with those of its draft. None if they are neither here nor told by the hub."""
-    stored, config = _stored(spec), spec.config
+    stored = _stored(spec)
     draft = weight_bytes(spec.draft) if spec.draft else 0
     if stored is None or draft is None:
         return None
-    if config.quantize == "none" and config.dtype == "auto":
-        return stored.file_bytes + draft
-    each = {"int4": 0.6, "int8": 1.1}.get(config.quantize, 4 if config.dtype == "float32" else 2)
-    return stored.file_bytes + int(each * stored.float_count) - stored.float_bytes + draft
+    return stored.loaded_bytes(spec.config) + draft
 
 
 def _stored(spec: ModelSpec) -> Stored | None:
     checkpoint, folder = spec.checkpoint, spec.checkpoint.folder()
     try:
-        tensors = Tensors(folder, GptqSettings.read(folder).base_name)
-        size = sum(path.stat().st_size for path in tensors.files)
-        return Stored(size, tensors.float_count, tensors.float_bytes)
+        return Stored.of(Tensors(folder, GptqSettings.read(folder).base_name))
     except SetupError:
         if checkpoint.commit is None:
             raise

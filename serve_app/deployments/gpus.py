@@ -54,8 +54,8 @@ def assign_gpus(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig
                 f"model {model.name!r}: it asks for 'gpu: {model.gpu_share:g}', but no node has "
                 f"more than {cluster.node_gpus:g} GPUs; if one can be started, set {NODE_GPUS}"
             )
-    for what, replicas in must_fit_together(models):
-        if (needed := _gpus_to_pack([m.gpu_share for m in replicas])) > cluster.total_gpus:
+    for what, together in must_fit_together(models):
+        if (needed := _gpus_to_pack([m.gpu_share for m in together])) > cluster.total_gpus:
             raise SetupError(
                 f"{what} need {needed:g} GPUs together, "
                 f"but the cluster has {cluster.total_gpus:g}; if it can grow, set {NODE_GPUS}"

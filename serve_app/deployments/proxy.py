@@ -65,5 +65,6 @@ def _limits() -> Limits:
         applications = serve_details()["applications"]
     for application in applications.values():
         with suppress(SetupError):  # another's application
-            return parse_config((application.get("deployed_app_config") or {}).get("args")).limits
+            deployed: Any = application.get("deployed_app_config") or {}
+            return parse_config(deployed.get("args")).limits
     return Limits()

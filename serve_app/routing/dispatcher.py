@@ -44,7 +44,7 @@ class Dispatcher:
 
     async def place(self, ticket: Ticket) -> str:
         """Wait for a place on a replica. However this ends, `release` the ticket afterwards."""
-        turn = self.turns[ticket] = asyncio.get_running_loop().create_future()
+        turn = self.turns[ticket] = asyncio.Future[str]()
         self._lines.setdefault(_line(ticket), deque()).append(ticket)
         self._dispatch()
         if not ticket.again:

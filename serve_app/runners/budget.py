@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -21,20 +21,29 @@ def thread_count(config: "ModelConfig") -> int:
     return math.ceil(config.cpus) if config.cpus else _usable_cores()
 
 
-def weight_bytes(config: "ModelConfig", tensors: Tensors) -> int:
-    """About what the weights take once loaded."""
-    needed = sum(path.stat().st_size for path in tensors.files)
-    bytes_each = {"int4": 0.6, "int8": 1.1}.get(config.quantize) or {"float32": 4}.get(
-        config.dtype, 2
-    )
-    if config.quantize != "none" or config.dtype != "auto":
-        needed += int(bytes_each * tensors.float_count) - tensors.float_bytes
-    return needed
+class Stored(NamedTuple):
+    """The size of a checkpoint."""
+
+    file_bytes: int
+    float_count: int
+    float_bytes: int
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> "Stored":
+        size = sum(path.stat().st_size for path in tensors.files)
+        return cls(size, tensors.float_count, tensors.float_bytes)
+
+    def loaded_bytes(self, config: "ModelConfig") -> int:
+        if config.quantize == "none" and config.dtype == "auto":
+            return self.file_bytes
+        usual = 4 if config.dtype == "float32" else 2
+        each = {"int4": 0.6, "int8": 1.1}.get(config.quantize, usual)
+        return self.file_bytes + int(each * self.float_count) - self.float_bytes
 
 
 def check_weights_fit(config: "ModelConfig", tensors: Tensors, available: int) -> None:
     """Refuse a model before loading it would have the process killed."""
-    if (needed := weight_bytes(config, tensors)) > available:
+    if (needed := Stored.of(tensors).loaded_bytes(config)) > available:
         advice = "choose a smaller model" if config.quantize == "int4" else "try 'quantize: int4'"
         raise SetupError(
             f"its weights need {needed / GIB:.1f} GiB, but {available / GIB:.1f} are free; {advice}"

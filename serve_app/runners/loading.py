@@ -12,7 +12,7 @@ from serve_app.engine.runner import Runner
 from serve_app.engine.sampler import LogitsReader, Sampler
 from serve_app.engine.speculation import RowCosts, Speculator
 from serve_app.errors import SetupError, UnsupportedError, first_line
-from serve_app.runners.budget import available_memory, check_weights_fit, weight_bytes
+from serve_app.runners.budget import Stored, available_memory, check_weights_fit
 from serve_app.runners.registry import import_runner
 from serve_app.runners.source import Source
 from serve_app.types import Job, SamplingParams
@@ -49,7 +49,7 @@ def _load_draft(spec: ModelSpec, target: Source) -> ModelDrafter:
         raise SetupError(f"its draft {spec.card.name!r}: {error}") from None
     if not engine.runner.shares_blocks:
         raise SetupError(f"its draft {spec.card.name!r} needs the fused or the paged runner")
-    size, target_size = (weight_bytes(s.config, s.tensors) for s in (source, target))
+    size, target_size = (Stored.of(s.tensors).loaded_bytes(s.config) for s in (source, target))
     cost = max(_LEAST_DRAFT_COST, size / target_size)
     return ModelDrafter(engine.runner, engine.sampler, spec.config.max_batch, cost)
 
