@@ -1,0 +1,86 @@
+# `ray up cluster.yaml`, from this folder: Tokenray on AWS. docs/deployment.md has the steps.
+cluster_name: tokenray
+max_workers: 4
+idle_timeout_minutes: 5
+auth_mode: token
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false  # a stopped node still pays for its disk
+  # Ray's own security group lets in SSH and the cluster's nodes, and nothing else.
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  container_name: tokenray
+  image: rayproject/ray:2.61.0-py311-cu130
+  head_image: rayproject/ray:2.61.0-py311-cpu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 4}
+    node_config:
+      InstanceType: m6i.xlarge
+      # Fill this in. The image that Ray would choose has a driver too old for CUDA 13.
+      ImageId: &machine_image ami-FILL-IN
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}
+
+  # On-demand goes first, since Ray keeps asking for a spot type that is sold out.
+  l4:
+    priority: 3
+    min_workers: 0
+    max_workers: 1
+    resources: {CPU: 8, GPU: 1}
+    node_config: &worker
+      InstanceType: g6.2xlarge
+      ImageId: *machine_image
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 250, VolumeType: gp3, Throughput: 500}}
+  l4_spot:
+    priority: 2
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 8, GPU: 1}
+    node_config: &spot_worker
+      <<: *worker
+      InstanceMarketOptions: {MarketType: spot}
+  a10g_spot:
+    priority: 1
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      <<: *spot_worker
+      InstanceType: g5.2xlarge
+
+file_mounts:
+  ~/tokenray: .
+  ~/secrets: ~/.config/tokenray/secrets  # api_keys, and hf_token for gated models
+rsync_exclude: [.git, .venv]
+rsync_filter: [.gitignore]
+
+setup_commands:
+  - cd ~/tokenray && pip install --no-cache-dir --constraint constraints.txt --editable .
+head_setup_commands: []  # the image has boto3
+
+# TOKENRAY_NODE_GPUS is the GPUs of the largest node type.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; TOKENRAY_NODE_GPUS=1
+    ray start --head --port=6379 --metrics-export-port=8080
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+  - serve deploy ~/tokenray/cluster/serve.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; TOKENRAY_NODE_GPUS=1
+    ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080
+  - >-
+    nohup setsid --fork python ~/tokenray/cluster/watch_spot.py aws http://169.254.169.254
+    --address=$RAY_HEAD_IP:6379 </dev/null >/tmp/watch_spot.log 2>&1

@@ -1,0 +1,136 @@
+"""What the cluster files promise. Nothing here reaches a cloud: these parts of Ray only read."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
+from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+from ray.serve.schema import ServeDeploySchema
+
+from serve_app.config import parse_config
+from serve_app.deployments.gpus import NODE_GPUS, Cluster, assign_gpus
+from tests.support.server import ROOT
+
+
+def read(name):
+    return yaml.safe_load((ROOT / name).read_text())
+
+
+[RAY] = re.findall(r"^ray==(\S+)", (ROOT / "constraints.txt").read_text(), re.M)
+CUDA_IMAGE = f"rayproject/ray:{RAY}-py311-cu130"
+SERVE, RAY_SERVICE = read("cluster/serve.yaml"), read("examples/rayservice.yaml")
+KUBERNETES_SERVE = yaml.safe_load(RAY_SERVICE["spec"]["serveConfigV2"])
+
+
+@pytest.fixture(params=["cluster.yaml", "examples/gcp.yaml"])
+def cluster(request):
+    """The file as Ray's autoscaler sees it: validated, and with the provider's defaults."""
+    return AutoscalingConfig(read(request.param), skip_content_hash=True)
+
+
+def commands(cluster):
+    kinds = "head_setup", "worker_setup", "head_start_ray", "worker_start_ray", "initialization"
+    return [command for kind in kinds for command in cluster.get_config(f"{kind}_commands")]
+
+
+def is_spot(node_type):
+    return "spot" in str(node_type["node_config"]).lower()
+
+
+def test_a_steady_head_and_gpu_workers_from_zero(cluster):
+    workers = dict(cluster.get_config("available_node_types"))
+    head = workers.pop(cluster.get_head_node_type())
+    assert not is_spot(head) and "GPU" not in head["resources"]
+    for worker in workers.values():
+        assert worker["min_workers"] == 0 and worker["resources"]["GPU"] >= 1
+        assert "tokenray_frontend" not in worker["resources"]
+    first, *others = sorted(workers.values(), key=lambda worker: -worker["priority"])
+    assert not is_spot(first) and any(map(is_spot, others))
+
+
+def test_every_node_says_how_many_gpus_the_largest_has(cluster):
+    node_types = cluster.get_config("available_node_types").values()
+    most = max(node_type["resources"].get("GPU", 0) for node_type in node_types)
+    starts = [command for command in commands(cluster) if "ray start" in command]
+    assert [f"{NODE_GPUS}={most} ray start" in command for command in starts] == [True, True]
+
+
+def test_nothing_is_opened_to_the_internet(cluster):
+    assert cluster.get_config("auth_mode") == "token"
+    assert "security_group" not in cluster.get_config("provider")
+    assert not any("0.0.0.0" in command for command in commands(cluster))
+    assert SERVE["http_options"]["host"] == "127.0.0.1" and "grpc_options" not in SERVE
+
+
+def test_versions_are_the_tested_ones(cluster):
+    for name in cluster.get_config("available_node_types"):
+        is_head = name == cluster.get_head_node_type()
+        expected = f"rayproject/ray:{RAY}-py311-cpu" if is_head else CUDA_IMAGE
+        assert cluster.get_docker_config(name)["image"] == expected
+    installs = [command for command in commands(cluster) if "pip install" in command]
+    assert all(re.search(r"--constraint \S*constraints.txt", command) for command in installs)
+    assert sum("--editable ." in command for command in installs) == 2  # head and workers
+
+
+def test_commands_parse_and_name_files_that_are_copied(cluster):
+    script = "\n".join(commands(cluster))
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    mounts = cluster.get_config("file_mounts")
+    assert mounts["~/tokenray"] == "."
+    paths = re.findall(r"~/tokenray/(\S+)", script)
+    assert "cluster/serve.yaml" in paths and all((ROOT / path).is_file() for path in paths)
+    [application] = SERVE["applications"]
+    token = application["runtime_env"]["env_vars"]["HF_TOKEN_PATH"]
+    for secret in token, application["args"]["api_keys_file"]:
+        assert secret.rpartition("/")[0] in mounts
+
+
+def test_workers_watch_for_their_own_clouds_notice(cluster):
+    words = shlex.split(cluster.get_worker_start_ray_commands()[-1])
+    cloud = words[words.index("~/tokenray/cluster/watch_spot.py") + 1]
+    assert cloud == cluster.get_config("provider")["type"]
+
+
+@pytest.mark.parametrize("config", [SERVE, KUBERNETES_SERVE])
+def test_serve_configs_are_valid_and_keep_streams_on_the_head(config):
+    schema = ServeDeploySchema.model_validate(config)
+    assert schema.proxy_location == "HeadOnly"
+    settings = parse_config(schema.applications[0].args)
+    assert settings.api_keys_file
+    assert all(model.gpu_share for model in assign_gpus(settings.models, Cluster(1, 4)))
+
+
+def test_serve_settings_agree():
+    def variables(config):
+        parts = config["controller_options"], config["applications"][0]
+        return [part["runtime_env"]["env_vars"].items() for part in parts]
+
+    local = read("serve_config.yaml")
+    for ours, theirs in zip(variables(SERVE), variables(local), strict=True):
+        assert ours >= theirs
+    assert SERVE["logging_config"] == local["logging_config"]
+    on_every_interface = SERVE["http_options"] | {"host": "0.0.0.0"}
+    assert SERVE | {"http_options": on_every_interface} == KUBERNETES_SERVE
+
+
+def test_the_ray_service():
+    spec = RAY_SERVICE["spec"]["rayClusterConfig"]
+    resource = {"metadata": RAY_SERVICE["metadata"], "spec": spec}
+    config = _derive_autoscaling_config_from_ray_cr(resource)  # which validates it
+    workers = config["available_node_types"]
+    assert not workers.pop(config["head_node_type"])["resources"].get("GPU")
+    assert [worker["min_workers"] for worker in workers.values()] == [0]
+    most = max(worker["resources"]["GPU"] for worker in workers.values())
+    for group in spec["headGroupSpec"], *spec["workerGroupSpecs"]:
+        [container] = group["template"]["spec"]["containers"]
+        assert {"name": NODE_GPUS, "value": str(most)} in container["env"]
+        assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/home/ray/secrets"]
+    assert spec["authOptions"] == {"mode": "token"}
+    assert spec["headGroupSpec"]["serviceType"] == "ClusterIP"
+    assert spec["rayVersion"] == RAY
+    assert f"FROM {CUDA_IMAGE}\n" in (ROOT / "examples/Dockerfile").read_text()
