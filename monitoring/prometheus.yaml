@@ -1,0 +1,11 @@
+# For a Prometheus that runs beside Ray's head: prometheus --config.file=monitoring/prometheus.yaml
+global:
+  scrape_interval: 10s
+  evaluation_interval: 30s
+
+rule_files: [alerts.yaml]
+
+scrape_configs:
+  - job_name: ray
+    file_sd_configs:
+      - files: [/tmp/ray/prom_metrics_service_discovery.json]  # Ray keeps its nodes listed here
