@@ -1,0 +1,169 @@
+"""The life of a cluster. Its stages share one start, and each goes on from the one before."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import openai
+import psutil
+import requests
+import yaml
+
+from tests.cluster.fake_cloud import HEAD, PATIENCE_S, eventually, fake_cloud
+from tests.support.models import llama_style_tokenizer, tiny_model
+from tests.support.server import ROOT, free_port
+
+KEY, TOKENS = "a-key-for-the-tests", 2000
+
+
+def test_a_cluster_grows_outlives_its_nodes_and_shrinks(tmp_path):
+    # One test, since pytest-xdist would start a cluster for each of several.
+    with fake_cloud() as cloud:
+        service = Service(cloud, tmp_path)
+        check_that_it_starts_locked_and_without_workers(cloud, service)
+        with service.two_streams() as undisturbed:
+            check_placement(cloud, service)
+        assert undisturbed[0] != undisturbed[1]
+        assert answers_through_a_drain(cloud, service) == undisturbed
+        assert answers_through_a_lost_node(cloud, service) == undisturbed
+        check_metrics(cloud, service)
+        assert cloud.workers()
+        cloud.set_idle_timeout(minutes=0.01)
+        eventually(lambda: not cloud.workers())
+        assert service.status()["state"] == "asleep"
+
+
+def check_that_it_starts_locked_and_without_workers(cloud, service):
+    assert service.status()["state"] == "asleep"
+    assert not cloud.workers()
+    assert requests.get(f"{service.url}/v1/models", timeout=60).status_code == 401
+    dashboard = f"http://127.0.0.1:{cloud.dashboard_port}/api/serve/applications/"
+    assert requests.get(dashboard, timeout=60).status_code == 401
+    assert KEY not in json.dumps(cloud.ask_ray("/api/serve/applications/"))
+
+
+def check_placement(cloud, service):
+    [(node, details)] = cloud.workers().items()
+    assert details["resources_total"]["GPU"] == 1
+    replicas = service.status()["replicas"]
+    assert [(replica["node"], replica["gpu_ids"]) for replica in replicas] == [(node, ["0"])] * 2
+    serve = cloud.ask_ray("/api/serve/applications/")
+    assert list(serve["proxies"]) == [HEAD]
+    for name in "ingress", "tokenizer":
+        deployment = serve["applications"]["tokenray"]["deployments"][name]
+        assert {replica["node_id"] for replica in deployment["replicas"]} == {HEAD}
+
+
+def check_metrics(cloud, service):
+    page = (ROOT / "docs/monitoring.md").read_text()
+    documented = {
+        (f"ray_tokenray_{name}{'_bucket' * (kind == 'histogram')}", label)
+        for name, kind, labels in re.findall(r"^\| `(\w+)` \| ([a-z]+) \|(.*?)\|", page, re.M)
+        for label in ["model", *re.findall(r"\w+", labels)]
+    }
+    files = "".join(path.read_text() for path in (ROOT / "monitoring").iterdir())
+    assert set(re.findall(r"ray_tokenray_\w+", files)) == {name for name, _ in documented}
+    exported = set()
+
+    def all_are_exported():
+        for target in cloud.metrics_targets():
+            with suppress(requests.ConnectionError):  # a node that has just left
+                text = requests.get(f"http://{target}/metrics", timeout=60).text
+                assert KEY not in text
+                for name, labels in re.findall(r"^(ray_tokenray_\w+)\{(.*)\}", text, re.M):
+                    exported.update((name, label) for label in re.findall(r'(\w+)="[^"]', labels))
+        return documented <= exported
+
+    with service.two_streams():  # these keep the replicas up
+        eventually(all_are_exported)
+
+
+def answers_through_a_drain(cloud, service):
+    with service.two_streams() as answers:
+        old = service.status()["replicas"]
+        node = old[0]["node"]
+        cloud.give_spot_notice(node)
+        eventually(lambda: {r["node"] for r in service.status()["replicas"]} - {node})
+        # Their successors are up, and they are left to finish: these answers needed no failover.
+        assert all(psutil.Process(r["pid"]).status() != psutil.STATUS_ZOMBIE for r in old)
+    eventually(lambda: node not in cloud.workers())
+    return answers
+
+
+def answers_through_a_lost_node(cloud, service):
+    with service.two_streams() as answers:
+        [node] = {replica["node"] for replica in service.status()["replicas"]}
+        cloud.pull_the_plug(node)
+    assert node not in cloud.workers()
+    return answers
+
+
+class Service:
+    """cluster/serve.yaml, with a tiny model that takes one request at a time and short delays."""
+
+    def __init__(self, cloud, folder):
+        tiny_model(folder, vocab_size=len(llama_style_tokenizer()), max_position_embeddings=4096)
+        llama_style_tokenizer().save_pretrained(folder)
+        (cloud.home / "secrets").mkdir()
+        (cloud.home / "secrets/api_keys").write_text(KEY)
+        config = yaml.safe_load((ROOT / "cluster/serve.yaml").read_text())
+        port = config["http_options"]["port"] = free_port()
+        [model] = config["applications"][0]["args"]["models"]
+        model |= {"source": str(folder), "name": "tiny", "device": "cpu", "threads": 1}
+        model |= {"max_batch": 1, "speculate": False}
+        model["runner"] = "tests.cluster.braked_runner:BrakedRunner"
+        model["autoscaling"] |= {
+            "max_replicas": 2,
+            "target_ongoing_requests": 1,
+            "upscale_delay_s": 0,
+            "downscale_delay_s": 8,
+            "metrics_interval_s": 0.5,
+            "look_back_period_s": 1,
+        }
+        self.url, self._brake = f"http://127.0.0.1:{port}", cloud.home / "brake"
+        self._client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE_S
+        )
+        cloud.deploy(config)
+
+        def deployed():
+            application = cloud.ask_ray("/api/serve/applications/")["applications"]["tokenray"]
+            assert application["status"] != "DEPLOY_FAILED", application
+            running = application["status"] == "RUNNING"
+            return running and requests.get(f"{self.url}/health", timeout=60).ok
+
+        eventually(deployed)
+
+    def status(self):
+        key = {"Authorization": f"Bearer {KEY}"}
+        return requests.get(f"{self.url}/status", headers=key, timeout=60).json()["models"]["tiny"]
+
+    @contextmanager
+    def two_streams(self):
+        """Hold a greedy and a sampled answer in mid-sentence. Afterwards the list has both."""
+        answers = []
+        self._brake.touch()
+        try:
+            with ThreadPoolExecutor(2) as pool:
+                streams = list(pool.map(self._begin, [0, 1]))
+            yield answers
+        finally:
+            self._brake.unlink()
+        for first, stream in streams:
+            chunks = [first, *stream]
+            assert chunks[-1].usage.completion_tokens == TOKENS
+            answers.append("".join(choice.text for chunk in chunks for choice in chunk.choices))
+
+    def _begin(self, temperature):
+        stream = self._client.completions.create(
+            model="tiny",
+            prompt="a long enough prompt to be cached. " * 3,
+            temperature=temperature,
+            seed=3,
+            max_tokens=TOKENS,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"ignore_eos": True},
+        )
+        return next(stream), stream
