@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The GPU targets install nothing, so that they also run where there is no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: setup serve test test-gpu lint wheel bench bench-gpu
+.PHONY: setup serve test test-gpu lint wheel bench bench-gpu soak
 
 setup: .venv/installed
 
@@ -17,7 +17,7 @@ serve: setup
 	@$(BIN)/tokenray serve '$(CONFIG)' $(ARGS)
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU here")'
@@ -35,6 +35,9 @@ wheel: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

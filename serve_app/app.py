@@ -42,7 +42,7 @@ def describe_all(
 def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
     frontend, limits = survey_frontend(), config.limits
 
-    def on_frontend(cls: type, name: str, target_requests: int) -> Any:
+    def on_frontend(cls: type, name: str, target_requests: int, **options: Any) -> Any:
         return _deployment(
             cls,
             name,
@@ -50,9 +50,10 @@ def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
             ray_actor_options={"num_cpus": 0, "resources": {frontend.resource: 0.001}},
             max_ongoing_requests=_UNLIMITED,
             autoscaling_config=frontend_autoscaling(frontend.cores, target_requests),
+            **options,
         )
 
-    tokenizer = on_frontend(TokenizerReplica, "tokenizer", 4).bind(specs)
+    tokenizer = on_frontend(TokenizerReplica, "tokenizer", 4, **_watched_closely(limits)).bind(specs)
     models = [_model(spec).bind(spec, tokenizer) for spec in specs]
     check_cores(config.models)
     ingress = on_frontend(serve.ingress()(Ingress), "ingress", 512)
@@ -73,7 +74,13 @@ def _model(spec: ModelSpec) -> Any:
         max_ongoing_requests=config.max_batch,
         autoscaling_config=autoscaling,
         request_router_config={"request_router_class": Router, "request_router_kwargs": queue},
+        **_watched_closely(spec.limits),
     )
+
+
+def _watched_closely(limits: Limits) -> dict[str, float]:
+    """Ray replaces a replica only once a check has failed. Not for the ingress: it has streams."""
+    return {"health_check_period_s": 1, "health_check_timeout_s": limits.stall_s}
 
 
 def _deployment_name(model: str) -> str:
@@ -87,8 +94,6 @@ def _deployment(cls: type, name: str, limits: Limits, **options: Any) -> Any:
         cls,
         name=name,
         graceful_shutdown_timeout_s=limits.drain_s,
-        health_check_period_s=1,  # a dead replica is replaced only once a check has failed
-        health_check_timeout_s=limits.stall_s,
         max_constructor_retry_count=2,
         **options,
     )
