@@ -290,5 +290,5 @@ def test_a_call_survives_lost_replicas_but_retries_are_bounded(thinker):
     assert calls_of(choice) == [("weather", ARGUMENTS), ("now", "{}")]
     assert thinker.model.tokenizer.decode(thinker.model.jobs[-1].generated) == text[:30]
     thinker.model.script += ["", lost] * 3
-    with pytest.raises(openai.InternalServerError, match="Lost"):
+    with pytest.raises(openai.InternalServerError, match="keep dying"):
         thinker.client.chat.completions.create(model="m", messages=ASK)
