@@ -53,7 +53,9 @@ def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
             **options,
         )
 
-    tokenizer = on_frontend(TokenizerReplica, "tokenizer", 4, **_watched_closely(limits)).bind(specs)
+    tokenizer = on_frontend(TokenizerReplica, "tokenizer", 4, **_watched_closely(limits)).bind(
+        specs
+    )
     models = [_model(spec).bind(spec, tokenizer) for spec in specs]
     check_cores(config.models)
     ingress = on_frontend(serve.ingress()(Ingress), "ingress", 512)

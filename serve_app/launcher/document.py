@@ -16,9 +16,8 @@ from serve_app.keys import exposure_warning
 if TYPE_CHECKING:
     from ray.serve.schema import ServeDeploySchema
 
-_DEFAULT = Path(__file__).with_name(
-    "default.yaml"
-)  # a link to serve_config.yaml; a wheel copies it
+# A link to serve_config.yaml, which a wheel copies.
+_DEFAULT = Path(__file__).with_name("default.yaml")
 _WEIGHTS_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt")
 
 

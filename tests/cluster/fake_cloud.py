@@ -36,9 +36,9 @@ _RAY_TIMING = {
 }
 
 
-def eventually(condition):
+def eventually(condition, seconds=PATIENCE_S):
     # Seldom, since asking takes processor time from the cluster.
-    return wait_for(lambda: condition() or time.sleep(0.4), PATIENCE_S)
+    return wait_for(lambda: condition() or time.sleep(0.4), seconds)
 
 
 class FakeCloud:
@@ -132,21 +132,26 @@ class FakeCloud:
         subprocess.run(command, env=self.environment, cwd=self.home, check=True, timeout=PATIENCE_S)
 
     def ask_ray(self, path):
-        url = self.environment["RAY_DASHBOARD_ADDRESS"] + path
+        return self._get(self.environment["RAY_DASHBOARD_ADDRESS"] + path).json()
+
+    def _get(self, url):
         response = requests.get(url, headers={"Authorization": f"Bearer {self.token}"}, timeout=60)
         response.raise_for_status()
-        return response.json()
+        return response
 
     def workers(self):
         nodes = self.ask_ray("/api/v0/nodes?detail=1")["data"]["result"]["result"]
         return {n["node_id"]: n for n in nodes if n["state"] == "ALIVE" and n["node_id"] != HEAD}
 
-    def metrics_targets(self):
-        """From the file that monitoring/prometheus.yaml reads."""
+    def scrape(self):
+        """Each node's metrics, found as monitoring/prometheus.yaml finds them."""
         [job] = yaml.safe_load((ROOT / "monitoring/prometheus.yaml").read_text())["scrape_configs"]
         [path] = job["file_sd_configs"][0]["files"]
         groups = json.loads((self.home / Path(path).relative_to("/tmp")).read_text())
-        return [target for group in groups for target in group["targets"]]
+        assert job["authorization"]["credentials_file"]
+        for target in (target for group in groups for target in group["targets"]):
+            with suppress(requests.ConnectionError):  # a node that has just left
+                yield self._get(f"http://{target}/metrics").text
 
     def give_spot_notice(self, node):
         with metadata_service("aws", [200]) as url:

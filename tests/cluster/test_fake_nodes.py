@@ -64,19 +64,18 @@ def check_metrics(cloud, service):
     }
     files = "".join(path.read_text() for path in (ROOT / "monitoring").iterdir())
     assert set(re.findall(r"ray_tokenray_\w+", files)) == {name for name, _ in documented}
-    exported = set()
+    missing = set(documented)
 
     def all_are_exported():
-        for target in cloud.metrics_targets():
-            with suppress(requests.ConnectionError):  # a node that has just left
-                text = requests.get(f"http://{target}/metrics", timeout=60).text
-                assert KEY not in text
-                for name, labels in re.findall(r"^(ray_tokenray_\w+)\{(.*)\}", text, re.M):
-                    exported.update((name, label) for label in re.findall(r'(\w+)="[^"]', labels))
-        return documented <= exported
+        for text in cloud.scrape():
+            assert KEY not in text
+            for name, labels in re.findall(r"^(ray_tokenray_\w+)\{(.*)\}", text, re.M):
+                missing.difference_update((name, key) for key in re.findall(r'(\w+)="[^"]', labels))
+        return not missing
 
-    with service.two_streams():  # these keep the replicas up
-        eventually(all_are_exported)
+    with service.two_streams(), suppress(TimeoutError):  # the streams keep the replicas up
+        eventually(all_are_exported, 60)
+    assert not missing
 
 
 def answers_through_a_drain(cloud, service):

@@ -26,7 +26,8 @@ BIN = Path(sys.executable).parent
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
+        if time.monotonic() > deadline:
+            raise TimeoutError("gave up waiting")
         time.sleep(0.05)
     return result
 
