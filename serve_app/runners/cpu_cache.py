@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from serve_app.engine.runner import Chunk
-from serve_app.kernels.cpu.attention import PAGE
+from serve_app.kernels.cpu.attention import PAGE, SPAN
 from serve_app.kernels.cpu.matrix import padded
 from serve_app.kernels.cpu.memory import lazy_zeros
 from serve_app.kernels.cpu.paged import Cache, Step
@@ -42,11 +43,19 @@ def make_cache(source: Source, shape: AttentionShape, blocks: int | None = None)
     return Cache(
         heads=shape.heads,
         head_dim=shape.head_dim,
-        pages=lazy_zeros((blocks, *block), dtype, huge_pages=True),
+        pages=_staggered(blocks, block, dtype),
         queries=lazy_zeros((*rows, padded(shape.head_dim)), np.float32),
         scores=lazy_zeros((*rows, spaced(max(64, context))), np.float32),
+        starts=lazy_zeros((source.team.size, max(64, context) // PAGE + 1 + SPAN), np.int64),
         narrowed=lazy_zeros((source.team.size, 64), dtype),
     )
+
+
+def _staggered(count: int, block: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Blocks an odd number of heads apart, or one head's pages would share a few cache sets."""
+    heads, head = math.prod(block[:2]), math.prod(block[2:])
+    memory = lazy_zeros((count, heads | 1, head), dtype, huge_pages=True)
+    return memory[:, :heads].reshape(count, *block)
 
 
 def spaced(size: int) -> int:

@@ -18,6 +18,8 @@ from serve_app.kernels.cpu.jit import routine
 
 PAGE = LANES  # positions
 KEYS, VALUES = 0, 1
+SPAN = 4  # value pages that are summed in registers, and how far ahead they are fetched
+_KEYS_AHEAD = 2
 _ROWS = HOST.float_rows
 _ZEROS = np.zeros(LANES, np.float32)
 
@@ -25,19 +27,20 @@ _ZEROS = np.zeros(LANES, np.float32)
 class Pages(NamedTuple):
     """One sequence's keys and values, for one KV head of one layer."""
 
-    table: NDArray[np.int32]  # its blocks, in order of position
-    keys: int  # address of the key page in block 0
-    values: int
-    block_bytes: int
+    starts: NDArray[np.int64]  # the key pages' addresses, by position; the last is repeated
+    to_values: int  # bytes from a key page to its value page
     width: int  # bytes a number
 
 
 @routine
-def locate(cache: NDArray[Any], table: NDArray[np.int32], layer: int, head: int) -> Pages:
+def locate(
+    cache: NDArray[Any], table: NDArray[np.int32], layer: int, head: int, starts: NDArray[np.int64]
+) -> Pages:
+    """`starts` is scratch, with room for `SPAN` more pages than `table` has."""
     pair = cache[0, layer, head]
-    return Pages(
-        table, address(pair[KEYS]), address(pair[VALUES]), cache.strides[0], cache.itemsize
-    )
+    for page in range(len(table) + SPAN):
+        starts[page] = address(pair) + table[min(page, len(table) - 1)] * cache.strides[0]
+    return Pages(starts, pair.strides[0], cache.itemsize)
 
 
 @routine
@@ -82,43 +85,46 @@ def attend(
     zeros = (address(_ZEROS), 0)
 
     for page in range(first_page, end_page):
-        keys, upcoming = _page_and_next(pages, pages.keys, page, end_page)
         for row in range(0, rows, _ROWS):
             x = (address(queries[row]), queries.strides[0])
             y = (address(scores[row]) + 4 * PAGE * page, scores.strides[0])
-            _product(pages.width, min(_ROWS, rows - row), x, keys, head_dim, upcoming, zeros, y)
+            _times_keys(pages, page, min(_ROWS, rows - row), x, head_dim, zeros, y)
 
     for row in range(rows):
         seen = position + row // group + 1
         _softmax(scores[row], first_page * PAGE, max(0, seen - window), seen, end_page * PAGE)
 
-    for page in range(first_page, end_page):
-        values, upcoming = _page_and_next(pages, pages.values, page, end_page)
-        depth = min(PAGE, end - page * PAGE)  # the rest of the page is another request's leftovers
+    for page in range(first_page, end_page, SPAN):
+        depth = min(SPAN * PAGE, end - page * PAGE)  # beyond lie another request's leftovers
         for column in range(0, head_dim, LANES):
-            at = column * PAGE * pages.width
             for row in range(0, rows, _ROWS):
                 x = (address(scores[row]) + 4 * PAGE * page, scores.strides[0])
                 y = (address(queries[row]) + 4 * column, queries.strides[0])
                 start = zeros if page == first_page else y
-                count = min(_ROWS, rows - row)
-                _product(pages.width, count, x, values + at, depth, upcoming + at, start, y)
+                _times_values(pages, page, column, min(_ROWS, rows - row), x, depth, start, y)
 
 
 @routine
-def _page_and_next(pages: Pages, base: int, page: int, end_page: int) -> tuple[int, int]:
-    following = pages.table[min(page + 1, end_page - 1)]
-    return base + pages.table[page] * pages.block_bytes, base + following * pages.block_bytes
-
-
-@routine
-def _product(
-    width: int, count: int, x: Any, tile: int, depth: int, upcoming: int, initial: Any, out: Any
+def _times_keys(
+    pages: Pages, page: int, count: int, x: Any, depth: int, initial: Any, out: Any
 ) -> None:
-    if width == 2:
-        tiles.float16_tile(count, x, tile, depth, upcoming, initial, out)
+    keys, upcoming = pages.starts[page], pages.starts[page + _KEYS_AHEAD]
+    if pages.width == 2:
+        tiles.float16_tile(count, x, keys, depth, upcoming, initial, out)
     else:
-        tiles.float32_tile(count, x, tile, depth, upcoming, initial, out)
+        tiles.float32_tile(count, x, keys, depth, upcoming, initial, out)
+
+
+@routine
+def _times_values(
+    pages: Pages, page: int, column: int, count: int, x: Any, depth: int, initial: Any, out: Any
+) -> None:
+    pieces, upcoming = address(pages.starts[page:]), address(pages.starts[page + SPAN :])
+    offset = pages.to_values + column * PAGE * pages.width
+    if pages.width == 2:
+        tiles.float16_pages(count, x, pieces, upcoming, offset, depth, initial, out)
+    else:
+        tiles.float32_pages(count, x, pieces, upcoming, offset, depth, initial, out)
 
 
 @routine

@@ -30,6 +30,7 @@ class Cache(NamedTuple):
     pages: NDArray[Any]  # [blocks, layers, kv_heads, 2, page]
     queries: Floats  # scratch [threads, rows of a run * group, padded head_dim]
     scores: Floats  # scratch [threads, rows of a run * group, context]
+    starts: NDArray[np.int64]  # scratch [threads, pages of the context + SPAN]
     narrowed: NDArray[Any]  # scratch [threads, at least 16] of the pages' type
 
 
@@ -86,7 +87,9 @@ def attend(
                 query = all_queries[first + i // group][(head * group + i % group) * size :]
                 for d in range(size):
                     queries[i, d] = query[d] * np.float32(scale)
-            pages = attention.locate(cache.pages, step.tables[step.sequences[first]], layer, head)
+            last = step.positions[first + step.runs[run, 1] - 1]
+            table = step.tables[step.sequences[first]][: last // PAGE + 1]
+            pages = attention.locate(cache.pages, table, layer, head, cache.starts[worker[THREAD]])
             attention.attend(pages, queries, size, group, step.positions[first], window, scores)
             for i in range(len(queries)):
                 result = out[first + i // group][(head * group + i % group) * size :]

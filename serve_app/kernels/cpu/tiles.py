@@ -67,13 +67,51 @@ def emit_float_tile(
     """out[count, 16] = initial + x[count, depth] @ tile[depth, 16], prefetching `upcoming`."""
     for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
         sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
-        with e.loop(depth) as k:
-            e.prefetch(e.at(upcoming, k, width * LANES))
-            weights = load(e, e.at(tile, k, width * LANES))
-            for total, row in zip(sums, inputs, strict=True):
-                value = e.splat(e.load(F32, e.at(row, k, 4)))
-                e.ir.store(e.fma(value, weights, e.ir.load(total)), total)
+        _add_products(load, width, e, sums, inputs, tile, depth, upcoming)
         _store_sums(e, sums, out)
+
+
+def emit_paged_tile(
+    load: Callable[[Emitter, Value], Value],
+    width: int,
+    e: Emitter,
+    count: Value,
+    x: Value,
+    pieces: Value,
+    upcoming: Value,
+    offset: Value,
+    depth: Value,
+    initial: Value,
+    out: Value,
+) -> None:
+    """The same for a tile in pieces of depth 16, each `offset` past an address in a list."""
+    b, piece_depth = e.ir, I64(LANES)
+    for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
+        sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
+        with e.loop(b.udiv(b.add(depth, I64(LANES - 1)), piece_depth)) as i:
+            tile, ahead = (b.add(e.load(I64, e.at(at, i, 8)), offset) for at in (pieces, upcoming))
+            left = e.call("llvm.smin.i64", I64, b.sub(depth, b.mul(i, piece_depth)), piece_depth)
+            columns = [e.at(row, i, 4 * LANES) for row in inputs]
+            _add_products(load, width, e, sums, columns, tile, left, ahead)
+        _store_sums(e, sums, out)
+
+
+def _add_products(
+    load: Callable[[Emitter, Value], Value],
+    width: int,
+    e: Emitter,
+    sums: list[Value],
+    inputs: list[Value],
+    tile: Value,
+    depth: Value,
+    upcoming: Value,
+) -> None:
+    with e.loop(depth) as k:
+        e.prefetch(e.at(upcoming, k, width * LANES))
+        weights = load(e, e.at(tile, k, width * LANES))
+        for total, row in zip(sums, inputs, strict=True):
+            value = e.splat(e.load(F32, e.at(row, k, 4)))
+            e.ir.store(e.fma(value, weights, e.ir.load(total)), total)
 
 
 def emit_quantized_tile(
@@ -120,5 +158,7 @@ def _compiled(name: str, emit: Any, integers: int) -> Any:
 float32_tile = _compiled("float32_tile", partial(emit_float_tile, Emitter.load_float32, 4), 3)
 float16_tile = _compiled("float16_tile", partial(emit_float_tile, Emitter.load_float16, 2), 3)
 bfloat16_tile = _compiled("bfloat16_tile", partial(emit_float_tile, Emitter.load_bfloat16, 2), 3)
+float32_pages = _compiled("float32_pages", partial(emit_paged_tile, Emitter.load_float32, 4), 4)
+float16_pages = _compiled("float16_pages", partial(emit_paged_tile, Emitter.load_float16, 2), 4)
 int8_tile = _compiled("int8_tile", partial(emit_quantized_tile, 8), 4)
 int4_tile = _compiled("int4_tile", partial(emit_quantized_tile, 4), 4)
