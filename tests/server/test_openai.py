@@ -180,5 +180,6 @@ def test_chat_logprobs(server):
 
 def test_models(server):
     listed = {model.id: model.max_model_len for model in server.client.models.list()}
-    assert listed == {"smollm": 2048, "tiny": 200, "narrow": 2**16, "spare": 2**16, "sleepy": 2**16}
+    long = dict.fromkeys(["narrow", "spare", "pair", "sleepy"], 2**16)
+    assert listed == {"smollm": 2048, "tiny": 200} | long
     assert server.client.models.retrieve("tiny").id == "tiny"
