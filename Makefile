@@ -8,12 +8,17 @@ GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 setup: .venv/installed
 
+.venv/servable: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,gptq]'
-	touch $@
+	touch $@ .venv/servable
 
-serve: setup
+serve: .venv/servable
 	@$(BIN)/tokenray serve '$(CONFIG)' $(ARGS)
 
 test: setup

@@ -14,6 +14,9 @@ controller_options:
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824" # or that path cuts replies at 4 MiB
+      # Idle, Serve's controller and metrics would take a tenth of a core from the models.
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       # A frozen replica would keep its GPU while Ray waits for it to drain.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # Drops clients that fall behind their answers.

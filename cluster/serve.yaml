@@ -16,6 +16,8 @@ controller_options:
         RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
         RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
         RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
+        RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
+        RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
         RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
         RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.deployments.proxy:middlewares
       # Serve would spread replicas over the nodes, and so keep half-empty ones alive.

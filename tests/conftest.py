@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # its threads spin while they wait for one that has lost its core
 
-STARTS_RAY = ("server/", "cluster/test_fake_nodes", "test_launcher", "test_scaling")
+STARTS_RAY = ("server/", "cluster/test_fake_nodes", "test_launcher", "test_models", "test_scaling")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
     """`make test` has two workers. One takes all that start Ray, since two Rays starve a laptop."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         starts_ray = item.nodeid.removeprefix("tests/").startswith(STARTS_RAY)
-        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else "plain"))
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.path.stem))
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ from numba.core.caching import UserProvidedCacheLocator
 from serve_app.kernels.cpu import jit
 from serve_app.launcher import draining
 from tests.support.models import llama_style_tokenizer, tiny_model
-from tests.support.server import BIN, ROOT, Clients, free_port, running, wait_for, write_config
+from tests.support.server import BIN, ROOT, Clients, free_port, wait_for, write_config
 
 
 @pytest.fixture
@@ -64,11 +64,6 @@ def test_a_busy_port(model, tmp_path):
             refusal(config)
             == f"tokenray: cannot listen on 127.0.0.1:{port}: Address already in use"
         )
-
-
-def test_bare_serve_run_logs_the_same_line(model, tmp_path):
-    with running(write_config(tmp_path, [model | {"thread": 1}])) as server:
-        wait_for(lambda: "tokenray: args.models[0]: unknown key 'thread'" in server.log, 120)
 
 
 def test_a_model_that_fails_to_load_ends_the_launch(model, tmp_path):

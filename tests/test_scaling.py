@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from tests.support.models import SMOLLM, llama_style_tokenizer, tiny_model
 from tests.support.server import running, wait_for, write_config
@@ -31,6 +32,14 @@ def server(smollm, tmp_path_factory):
         {"source": str(folder / "mute"), "name": "mute"} | ASLEEP,
     ]
     config = write_config(folder, models, limits={"queue_s": QUEUE_S})
+    content = yaml.safe_load(config.read_text())
+    misspelt = {
+        "name": "typo",
+        "route_prefix": "/typo",
+        "args": {"models": [small | {"thread": 1}]},
+    }
+    content["applications"].append(content["applications"][0] | misspelt)
+    config.write_text(yaml.safe_dump(content))
     with running(config, RAY_OVERRIDE_RESOURCES='{"GPU": 2}', CUDA_VISIBLE_DEVICES="5,7") as server:
         server.wait_until_ready()
         yield server
@@ -50,6 +59,10 @@ def test_four_quarters_land_on_one_of_two_logical_gpus(server):
     wait_for(lambda: len(server.status("quarters")["replicas"]) == 4, 120)
     seen = [(r["device"], r["gpu_ids"]) for r in server.status("quarters")["replicas"]]
     assert seen in ([("cpu", ["5"])] * 4, [("cpu", ["7"])] * 4)
+
+
+def test_bare_serve_run_logs_the_line_that_the_launcher_would_show(server):
+    wait_for(lambda: "tokenray: args.models[0]: unknown key 'thread'" in server.log, 120)
 
 
 def complete(server, max_tokens, **more):

@@ -2,11 +2,13 @@
 
 import asyncio
 import hashlib
+import os
 import pickle
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from cachetools import LRUCache
@@ -28,19 +30,34 @@ _CACHE_BYTES, _ENTRY_OVERHEAD_BYTES = 32 << 20, 400
 _LONG_BYTES = 16 << 10
 
 
+@contextmanager
+def _hiding_torch() -> Iterator[None]:
+    """transformers imports torch if it finds it, which triples a tokenizer's start and memory."""
+    if "torch" in sys.modules:
+        yield
+        return
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # it would report torch as missing
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
 class TokenizerReplica:
     def __init__(self, specs: Sequence[ModelSpec]) -> None:
-        # Imported here, so that the ingress never loads transformers and torch.
-        from serve_app.text.encoder import Encoder
-
         threading.stack_size(STACK_BYTES)
         self._encoders: dict[str, Encoder] = {}
         self._faults: dict[str, str] = {}  # one broken tokenizer holds up no other model
-        for spec in specs:
-            try:
-                self._encoders[spec.card.name] = Encoder(spec)
-            except SetupError as error:
-                self._faults[spec.card.name] = str(error)
+        may_need_torch = any(spec.sees_images or spec.config.trust_remote_code for spec in specs)
+        with nullcontext() if may_need_torch else _hiding_torch():
+            from serve_app.text import encoder  # here, so that the ingress loads no transformers
+
+            for spec in specs:
+                try:
+                    self._encoders[spec.card.name] = encoder.Encoder(spec)
+                except SetupError as error:
+                    self._faults[spec.card.name] = str(error)
         self._cache: LRUCache[bytes, bytes] = LRUCache(
             _CACHE_BYTES, lambda pickled: len(pickled) + _ENTRY_OVERHEAD_BYTES
         )

@@ -10,15 +10,29 @@ from typing import Any
 
 import psutil
 
+RAY_DEFAULTS = {
+    "RAY_DEDUP_LOGS": "0",  # it would fold the requests' lines into one
+    "RAY_COLOR_PREFIX": "0",
+    # With its usual 5 s, Serve gives up on a proxy that a busy machine is slow to start.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_worker_niceness": "0",  # at its usual 15, any other program would starve the models
+    # What Ray does in the background comes out of the kernels' cores; one machine needs little.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_num_workers_soft_limit": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
+}
+
 
 def configure_ray() -> None:
     """Ray reads these when it is imported, which is why this package imports it late."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # makes the node's address 127.0.0.1
-    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would fold the requests' lines into one
-    # With its usual 5 s, Serve gives up on a proxy that a busy machine is slow to start.
-    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
-    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    for name, value in RAY_DEFAULTS.items():
+        os.environ.setdefault(name, value)
 
 
 @contextmanager
@@ -29,6 +43,9 @@ def local_ray() -> Iterator[Path]:
     # Ray asks the cloud metadata addresses where it runs, unless its HOME holds this file.
     # Its workers get the real HOME back, for the caches and for `~` in paths.
     home = str(Path.home())
+    with suppress(AttributeError, OSError):  # Linux only
+        # Ray's processes inherit it, and then wait for a kernel to offer its core, not seize it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with tempfile.TemporaryDirectory(prefix="tokenray-") as private_home:
         Path(private_home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ["HOME"] = private_home

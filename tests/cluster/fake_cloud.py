@@ -17,6 +17,7 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
+from serve_app.launcher.local_ray import RAY_DEFAULTS
 from tests.cluster.metadata_service import metadata_service
 from tests.support.server import BIN, ROOT, free_port, wait_for
 
@@ -28,11 +29,7 @@ _RAY_TIMING = {
     "RAY_health_check_initial_delay_ms": "15000",
     "RAY_health_check_period_ms": "1000",
     "RAY_metrics_report_interval_ms": "1000",
-    "RAY_enable_worker_prestart": "0",
-    # Ray's workers would starve beside other tests, and be given up on.
-    "RAY_worker_niceness": "0",
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-    "RAY_raylet_start_wait_time_s": "180",
+    "RAY_raylet_start_wait_time_s": "180",  # other tests run beside it
 }
 
 
@@ -46,7 +43,7 @@ class FakeCloud:
         self.home, self.token = home, secrets.token_hex(32)
         self.gcs_port, self.dashboard_port = free_port(), free_port()
         self.config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-        self.environment = os.environ | _RAY_TIMING
+        self.environment = os.environ | RAY_DEFAULTS | _RAY_TIMING
         self.environment.pop("RAY_ADDRESS", None)
         self.environment |= {
             "HOME": str(home),

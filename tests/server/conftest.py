@@ -16,7 +16,7 @@ def tiny(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(smollm, tiny, tmp_path_factory):
     hangs = "tests.support.faulty:HangsOnce"
     models = [

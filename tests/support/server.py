@@ -19,6 +19,8 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 from websockets.sync.client import connect
 
+from serve_app.launcher.local_ray import RAY_DEFAULTS
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 
@@ -100,6 +102,7 @@ def running(config, command=("serve", "run"), **environment):
     # With this file in its HOME, Ray does not ask the cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | {
+        **RAY_DEFAULTS,
         "HOME": str(home),
         "HF_HOME": HF_HOME,
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
@@ -107,10 +110,7 @@ def running(config, command=("serve", "run"), **environment):
         "RAY_ADDRESS": "local",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Ray's workers would starve beside other tests, and be given up on.
-        "RAY_worker_niceness": "0",
-        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-        "RAY_raylet_start_wait_time_s": "180",
+        "RAY_raylet_start_wait_time_s": "180",  # other tests run beside it
         "PYTHONPATH": str(ROOT),  # for the runners in tests/support
         **environment,
     }

@@ -1,8 +1,10 @@
 """How kernels are compiled, and where the compiled code is kept."""
 
+import fcntl
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -26,9 +28,27 @@ def kernel(function: Function) -> Function:
     """Compile an entry point that Python calls, and cache it on disk."""
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        compiled = numba.njit(cache=True, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = usual
+    load_or_compile = compiled.compile
+
+    def in_turn(signature: Any) -> Any:
+        with _turn(function.__name__):
+            return load_or_compile(signature)
+
+    compiled.compile = in_turn
+    return cast(Function, compiled)
+
+
+@contextmanager
+def _turn(name: str) -> Iterator[None]:
+    """Of replicas that start together, one compiles, and the others find its result."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the folder may be read-only
+            lock = stack.enter_context((_cache_folder() / f"{name}.lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def routine(function: Function) -> Function:

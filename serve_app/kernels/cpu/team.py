@@ -23,9 +23,10 @@ from serve_app.kernels.cpu.jit import routine
 
 # One thread's view of a job, indexed by the constants below.
 Worker: TypeAlias = NDArray[np.int64]
-START, STOP, THREAD, _THREADS, _COUNTERS, _STAGE_START, _LAP_START = range(7)
+START, STOP, THREAD, _THREADS, _COUNTERS, _STAGE_START, _LAP_START, _AWAY = range(8)
 
 _SPINS = 3000  # about 0.1 ms; then sleep, so that a preempted thread can have this core
+_MOST_AWAY_NS = 4_000_000  # in one job; beyond that, who wants the core is not just passing by
 _CLAIMED, _DONE = 0, 8  # byte offsets of a job's two shared counters
 
 
@@ -78,6 +79,8 @@ def claim(worker: Worker, items: int) -> bool:
             worker[START], worker[STOP] = taken - first, taken - first + span
             return True
         taken = _read(counters + _CLAIMED)
+    if worker[STOP]:
+        _offer_core(worker)
     waits = 0
     while _read(counters + _DONE) < end:
         waits += 1
@@ -87,6 +90,15 @@ def claim(worker: Worker, items: int) -> bool:
             _sleep(30)
     worker[STOP], worker[_STAGE_START] = 0, end
     return False
+
+
+@routine
+def _offer_core(worker: Worker) -> None:
+    """Let others run now, while no thread depends on this one, and not in the middle of a span."""
+    if worker[_THREADS] > 1 and worker[_AWAY] < _MOST_AWAY_NS:
+        before = _clock()
+        _yield()
+        worker[_AWAY] += _clock() - before
 
 
 @routine
@@ -125,6 +137,11 @@ def _swap(e: Emitter, counter: Value, expected: Value, new: Value) -> Value:
 def _pause(e: Emitter) -> None:
     if platform.machine() == "x86_64":
         e.call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive(types.void)
+def _yield(e: Emitter) -> None:
+    e.call("sched_yield", I32)
 
 
 @primitive(types.void, types.int32)
