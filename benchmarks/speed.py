@@ -61,6 +61,10 @@ def _workload(streams: int) -> Workload:
     return Workload((streams,), rounds=_ROUNDS.get(streams, 1))
 
 
+def _speed(client: Client, streams: int) -> float:
+    return asyncio.run(measure_server(client, "plain", _workload(streams)))[0].tokens_per_s
+
+
 def _timed(client: Client, path: str, **body: Any) -> tuple[float, float]:
     """Seconds to the first token, and tokens/s after it."""
     body |= {"stream": True, "temperature": 0, "ignore_eos": True}
@@ -92,31 +96,25 @@ def compare(source: str, quantize: Any, peer: Peer, crowds: list[int]) -> Iterat
     plain = ModelConfig(source=source, name="plain", quantize=quantize, speculate=False)
     weights = quantize.replace("none", "as stored")
     their_prefill_s, their_decode_s = peer.seconds(1, _LONG_PROMPT, _AFTER_IT, 1)
-    before = {streams: peer.speed(streams) for streams in _ROUNDS}
+
+    def others(streams: int) -> tuple[float, float]:
+        [bare] = in_new_process(targets.run, targets.engine, plain, _workload(streams))
+        return peer.speed(streams), bare.tokens_per_s
+
+    before = {streams: others(streams) for streams in _ROUNDS}
     with targets.serving(plain, ModelConfig(source=source, name="guess", quantize=quantize)) as at:
         client = Client(at.address, None)
-        ours = {
-            streams: asyncio.run(measure_server(client, "plain", _workload(streams)))[0]
-            for streams in (*_ROUNDS, *crowds)
-        }
+        ours = {streams: _speed(client, streams) for streams in (*_ROUNDS, *crowds)}
         (cold_s, decode), (warm_s, _) = _long_prompt(client)
         speculation = list(_speculation(client, weights))
     for streams in _ROUNDS:
-        case, speed = (
-            f"{weights}: {streams} streams".removesuffix("s" * (streams == 1)),
-            ours[streams],
-        )
-        [bare] = in_new_process(targets.run, targets.engine, plain, _workload(streams))
+        case = f"{weights}: {streams} stream{'s' * (streams > 1)}"
         # Before and after ours, since the machine's speed drifts.
-        yield Row(
-            case, speed.tokens_per_s, "llama.cpp", (before[streams] + peer.speed(streams)) / 2
-        )
-        yield Row(case, speed.tokens_per_s, "the bare engine", bare.tokens_per_s)
+        theirs, bare = map(statistics.mean, zip(before[streams], others(streams), strict=True))
+        yield Row(case, ours[streams], "llama.cpp", theirs)
+        yield Row(case, ours[streams], "the bare engine", bare)
     for streams in crowds:
-        speed = ours[streams]
-        yield Row(
-            f"{weights}: {streams} streams", speed.tokens_per_s, "16 streams", ours[16].tokens_per_s
-        )
+        yield Row(f"{weights}: {streams} streams", ours[streams], "16 streams", ours[16])
     cold, long = _LONG_PROMPT / cold_s, f"{weights}: {_LONG_PROMPT:,}-token prompt"
     yield Row(long, cold, "llama.cpp", _LONG_PROMPT / their_prefill_s)
     yield Row(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from serve_app.runners.fused import disk_cache, matrix_file, weights
+from serve_app.runners.fused import disk_cache, weights
 from tests.support.models import GPTQ, engine_for, logits_in_chunks, tiny_model
 
 
@@ -39,10 +39,8 @@ def logits(folder, quantize="int4"):
     return logits_in_chunks(engine_for(folder, quantize=quantize).runner, [5, 6, 7, 200])
 
 
-@pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize("kind", ["int4", "int8", "tied", "act-order"])
-def test_the_second_start_packs_nothing(kind, mapped, model, tmp_path, packs, monkeypatch):
-    monkeypatch.setattr(matrix_file, "MAPPED", mapped)
+def test_the_second_start_packs_nothing(kind, model, tmp_path, packs):
     if kind == "tied":
         tiny_model(tmp_path, tie_word_embeddings=True)
     start = {"tied": [tmp_path], "act-order": [GPTQ["llama-4bit-g128-act-short-group"], "none"]}

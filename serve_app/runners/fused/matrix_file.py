@@ -5,7 +5,6 @@ It has a key of up to 64 bytes, the arrays, their shapes as JSON, its length, an
 
 import json
 import mmap
-import os
 import zlib
 from pathlib import Path
 from typing import IO, Any
@@ -14,10 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.kernels.cpu.matrix import Format, Matrix
-from serve_app.kernels.cpu.memory import Arena, lazy_zeros
-
-# Mapped, replicas share the weights and start sooner. Read, the weights are on huge pages.
-MAPPED = False
+from serve_app.kernels.cpu.memory import Arena
 
 _ALIGNMENT = 64  # as `Arena`'s
 
@@ -49,13 +45,8 @@ def read_matrices(path: Path, key: str) -> list[Matrix]:
     with path.open("rb") as file:
         if file.read(len(key)) != key.encode():
             raise ValueError("it is of other weights, settings or code")
-        size = file.seek(0, os.SEEK_END)
-        if MAPPED:
-            memory = np.frombuffer(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ), np.uint8)
-        else:
-            memory = lazy_zeros((size,), np.uint8, huge_pages=True)
-            file.seek(0)
-            file.readinto(memory.data)
+        # Mapped, so that replicas on one machine share the weights.
+        memory = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
     if zlib.crc32(memory[:-4].data) != int.from_bytes(memory[-4:].data):
         raise ValueError("its checksum is wrong")
     index = memory[-8 - int.from_bytes(memory[-8:-4].data) : -8].tobytes()
