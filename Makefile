@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The GPU targets install nothing, so that they also run where there is no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: setup serve test test-gpu lint wheel bench bench-gpu soak
+.PHONY: setup serve test test-slow test-gpu lint wheel bench bench-gpu soak
 
 setup: .venv/installed
 
@@ -22,7 +22,10 @@ serve: .venv/servable
 	@$(BIN)/tokenray serve '$(CONFIG)' $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest -m slow
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU here")'

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from benchmarks import targets
 from benchmarks.charts import draw_ratios
 from benchmarks.isolation import in_new_process
@@ -40,6 +42,7 @@ class Row(NamedTuple):
     ours: float  # tokens/s, as is the next
     against: str
     theirs: float
+    cores_beside: float | None = None  # taken by the server's other processes
 
 
 class Peer:
@@ -61,8 +64,15 @@ def _workload(streams: int) -> Workload:
     return Workload((streams,), rounds=_ROUNDS.get(streams, 1))
 
 
-def _speed(client: Client, streams: int) -> float:
-    return asyncio.run(measure_server(client, "plain", _workload(streams)))[0].tokens_per_s
+def _under_load(server: targets.Server, streams: int) -> tuple[float, float]:
+    """Tokens/s, and the cores that Ray, the ingress and the tokenizer took meanwhile."""
+    family = psutil.Process(server.pid).children(recursive=True)
+    others = [process for process in family if "model-" not in " ".join(process.cmdline())]
+    for process in others:
+        process.cpu_percent()  # starts its clock
+    client = Client(server.address, None)
+    [result] = asyncio.run(measure_server(client, "plain", _workload(streams)))
+    return result.tokens_per_s, sum(process.cpu_percent() for process in others) / 100
 
 
 def _timed(client: Client, path: str, **body: Any) -> tuple[float, float]:
@@ -104,7 +114,9 @@ def compare(source: str, quantize: Any, peer: Peer, crowds: list[int]) -> Iterat
     before = {streams: others(streams) for streams in _ROUNDS}
     with targets.serving(plain, ModelConfig(source=source, name="guess", quantize=quantize)) as at:
         client = Client(at.address, None)
-        ours = {streams: _speed(client, streams) for streams in (*_ROUNDS, *crowds)}
+        ours, cores = {}, {}
+        for streams in (*_ROUNDS, *crowds):
+            ours[streams], cores[streams] = _under_load(at, streams)
         (cold_s, decode), (warm_s, _) = _long_prompt(client)
         speculation = list(_speculation(client, weights))
     for streams in _ROUNDS:
@@ -112,7 +124,7 @@ def compare(source: str, quantize: Any, peer: Peer, crowds: list[int]) -> Iterat
         # Before and after ours, since the machine's speed drifts.
         theirs, bare = map(statistics.mean, zip(before[streams], others(streams), strict=True))
         yield Row(case, ours[streams], "llama.cpp", theirs)
-        yield Row(case, ours[streams], "the bare engine", bare)
+        yield Row(case, ours[streams], "the bare engine", bare, cores[streams])
     for streams in crowds:
         yield Row(f"{weights}: {streams} streams", ours[streams], "16 streams", ours[16])
     cold, long = _LONG_PROMPT / cold_s, f"{weights}: {_LONG_PROMPT:,}-token prompt"
@@ -133,13 +145,14 @@ def main() -> None:
     parser.add_argument("--crowds", nargs="*", type=int, default=[64, 160], help="of streams")
     parser.add_argument("--chart", type=Path, help="where to draw the ratios to llama.cpp")
     args = parser.parse_args()
-    print("|Case|Tokens/s|Against|Its tokens/s|Ratio|\n|---|---|---|---|---|")
+    print("|Case|Tokens/s|Against|Its tokens/s|Ratio|Cores for Ray|\n" + "|---" * 6 + "|")
     ratios, threads = {}, thread_count(ModelConfig(source=args.model))
     for quantize in args.formats:
         peer = Peer(args.python, args.ggufs / f"{_PEER_FORMATS[quantize]}.gguf", threads)
         crowds = args.crowds if quantize == args.formats[0] else []
-        for case, ours, against, theirs in compare(args.model, quantize, peer, crowds):
-            print(f"|{case}|{ours:.1f}|{against}|{theirs:.1f}|{ours / theirs:.2f}|", flush=True)
+        for case, ours, against, theirs, cores in compare(args.model, quantize, peer, crowds):
+            cells = f"{ours:.1f}|{against}|{theirs:.1f}|{ours / theirs:.2f}"
+            print(f"|{case}|{cells}|{f'{cores:.2f}' if cores else ''}|", flush=True)
             if against == "llama.cpp":
                 ratios[case] = ours / theirs
     if args.chart:

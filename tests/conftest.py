@@ -23,8 +23,17 @@ STARTS_RAY = ("server/", "cluster/test_fake_nodes", "test_launcher", "test_model
 def pytest_collection_modifyitems(config, items):
     """`make test` has two workers. One takes all that start Ray, since two Rays starve a laptop."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        starts_ray = item.nodeid.removeprefix("tests/").startswith(STARTS_RAY)
-        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
+
+
+def pytest_runtest_setup(item):
+    """Ray's tests are the longest chain, and the only ones with time-outs, so others give way."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not starts_ray(item):
+        os.nice(max(0, 5 - os.nice(0)))
+
+
+def starts_ray(item):
+    return item.nodeid.removeprefix("tests/").startswith(STARTS_RAY)
 
 
 @pytest.fixture(scope="session")

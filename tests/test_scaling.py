@@ -94,6 +94,7 @@ def burst(server):
     assert text.startswith(" 3, 4,")
 
 
+@pytest.mark.slow
 def test_bursts_take_a_model_from_none_to_two_replicas_and_back(server):
     def replicas():
         return server.status("elastic")["replicas"]

@@ -28,7 +28,7 @@ class ReplicaPool:
         self._watch = DeploymentWatch(handle.app_name, handle.deployment_name)
         self._metrics = StreamMetrics(spec.card.name)
         self._generate: Any = handle.options(method_name="generate", stream=True)
-        # As an actor call: Serve's quicker gRPC path refuses messages above 4 MiB.
+        # As an actor call: by default, Serve's quicker gRPC path refuses messages above 4 MiB.
         self._generate_large: Any = self._generate.options(_by_reference=True)
         self._queued: set[Slip] = set()
 

@@ -119,7 +119,7 @@ def _has_images_or_tools(chat: Chat) -> bool:
 
 class RemoteTokenizers:
     def __init__(self, handle: DeploymentHandle[Any], limits: Limits) -> None:
-        # As actor calls: Serve's gRPC path refuses messages above 4 MiB.
+        # As actor calls: by default, Serve's gRPC path refuses messages above 4 MiB.
         self._handle = handle.options(_by_reference=True)
         self._vocabularies: dict[str, Vocabulary] = {}
         self._fetching, self._retrying = asyncio.Lock(), asyncio.Lock()

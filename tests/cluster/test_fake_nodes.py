@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 import openai
 import psutil
+import pytest
 import requests
 import yaml
 
@@ -17,8 +18,8 @@ from tests.support.server import ROOT, free_port
 KEY, TOKENS = "a-key-for-the-tests", 2000
 
 
+@pytest.mark.slow
 def test_a_cluster_grows_outlives_its_nodes_and_shrinks(tmp_path):
-    # One test, since pytest-xdist would start a cluster for each of several.
     with fake_cloud() as cloud:
         service = Service(cloud, tmp_path)
         check_that_it_starts_locked_and_without_workers(cloud, service)
