@@ -1,6 +1,7 @@
 """The model deployment: one engine in each replica."""
 
 import asyncio
+import gc
 import os
 from collections import Counter
 from collections.abc import AsyncGenerator
@@ -24,6 +25,7 @@ from serve_app.types import Job, Progress
 class ModelReplica:
     async def __init__(self, spec: ModelSpec, tokenizer: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         gpu_ids = pin_to_assigned_gpus()
+        gc.freeze()  # or each collection would walk all of Ray's modules, while a request waits
         # Imported here, so that only model replicas load the kernels.
         from serve_app.engine.loop import EngineLoop
         from serve_app.runners.loading import load_engine
@@ -34,6 +36,7 @@ class ModelReplica:
             engine, _ = await asyncio.gather(
                 asyncio.to_thread(load_engine, spec), tokenizers.check(name)
             )
+        gc.freeze()
         self._loop = EngineLoop(engine)
         self._grammars = GrammarCompiler(spec.card, tokenizers)
         self._identity = {
