@@ -4,11 +4,9 @@ import asyncio
 import codecs
 import gc
 import json
-import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager
-from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic_core import from_json
@@ -19,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from serve_app.config import Limits
 from serve_app.errors import RequestError, TooLargeError
 from serve_app.protocols.gate import CLIENT_LEFT, Visit
-from serve_app.protocols.limits import check_depth, most_objects, parse_aside
+from serve_app.protocols.limits import check_counts, check_depth, parse_aside
 from serve_app.protocols.wire import Schema, validate
 
 Result = TypeVar("Result")
@@ -53,10 +51,7 @@ async def read_body(request: Request, schema: type[Schema]) -> Schema:
 
 
 def _parse(raw: bytearray, schema: type[Schema], limits: Limits) -> Schema:
-    most = most_objects(limits)
-    # Inside a string, a quote would be escaped.
-    if next(islice(re.finditer(rb'\{\s*["}]', raw), most, None), None):
-        raise TooLargeError(f"The request body has more than {most} JSON objects.")
+    check_counts(raw, limits)
     gc.disable()  # the parser holds the GIL, and collections would make that five times as long
     try:
         data = from_json(raw.removeprefix(codecs.BOM_UTF8))

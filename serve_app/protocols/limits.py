@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import ValidationInfo
 
 from serve_app.config import MAX_JSON_DEPTH, Limits
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, TooLargeError
 from serve_app.text.grammars import is_deeper
 
 Parsed = TypeVar("Parsed")
@@ -41,8 +42,21 @@ async def parse_aside(size: int, parse: Callable[..., Parsed], *arguments: Any) 
     return await asyncio.to_thread(parse, *arguments)
 
 
-def most_objects(limits: Limits) -> int:
-    return max(50_000, 5 * limits.messages)
+def check_counts(raw: bytearray, limits: Limits) -> None:
+    """Refuse a body whose parsing alone would hold the GIL for a second."""
+    most = max(50_000, 5 * limits.messages)
+    if len(raw) < 2 * most:
+        return
+    text = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    quotes = text == ord('"')
+    outside_strings = ~np.logical_xor.accumulate(quotes)
+    for kind, marks, limit in (
+        ("objects", text == ord("{"), most),
+        ("arrays", text == ord("["), 10 * most),
+        ("strings", quotes, 10 * most),  # their closing quotes
+    ):
+        if np.count_nonzero(marks & outside_strings) > limit:
+            raise TooLargeError(f"The request body has more than {limit} JSON {kind}.")
 
 
 def check_depth(data: Any, limits: Limits) -> None:

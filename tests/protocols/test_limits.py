@@ -8,6 +8,7 @@ import pytest
 
 from serve_app.config import Limits
 from serve_app.errors import RequestError
+from serve_app.protocols.limits import check_counts
 from serve_app.text.encoder import Encoder
 from serve_app.types import Chat
 from tests.support.local import Scripted, serving
@@ -143,3 +144,17 @@ def test_a_limit_can_be_raised(tiny_spec):
         assert len(reply.json()["choices"]) == 130
         refusal = server.post(COMPLETIONS, BODY | {"n": 130, "prompt": ["a"] * 16})
         assert "more than 2048 answers" in refusal.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "item", "most"),
+    [("objects", {}, 50_000), ("arrays", [], 500_000), ("strings", '\\"\\', 500_000)],
+)
+def test_a_body_of_very_many_values_is_refused_unparsed_unless_they_are_text(kind, item, most):
+    def check(value):
+        check_counts(bytearray(json.dumps(value).encode()), Limits())
+
+    check([item] * (most - (kind == "arrays")))
+    check([json.dumps([item] * (most + 1))])
+    with pytest.raises(RequestError, match=f"more than {most} JSON {kind}"):
+        check([item] * (most + 1))
