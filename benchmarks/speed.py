@@ -114,17 +114,20 @@ def compare(source: str, quantize: Any, peer: Peer, crowds: list[int]) -> Iterat
     before = {streams: others(streams) for streams in _ROUNDS}
     with targets.serving(plain, ModelConfig(source=source, name="guess", quantize=quantize)) as at:
         client = Client(at.address, None)
-        ours, cores = {}, {}
-        for streams in (*_ROUNDS, *crowds):
-            ours[streams], cores[streams] = _under_load(at, streams)
+        first = {streams: _under_load(at, streams) for streams in (*_ROUNDS, *crowds)}
         (cold_s, decode), (warm_s, _) = _long_prompt(client)
         speculation = list(_speculation(client, weights))
+        second = {streams: _under_load(at, streams) for streams in _ROUNDS}
+    ours = {streams: speed for streams, (speed, _) in first.items()}
     for streams in _ROUNDS:
         case = f"{weights}: {streams} stream{'s' * (streams > 1)}"
-        # Before and after ours, since the machine's speed drifts.
+        # All are timed twice, ours between the others', since the machine's speed drifts.
+        ours[streams], cores = map(
+            statistics.mean, zip(first[streams], second[streams], strict=True)
+        )
         theirs, bare = map(statistics.mean, zip(before[streams], others(streams), strict=True))
         yield Row(case, ours[streams], "llama.cpp", theirs)
-        yield Row(case, ours[streams], "the bare engine", bare, cores[streams])
+        yield Row(case, ours[streams], "the bare engine", bare, cores)
     for streams in crowds:
         yield Row(f"{weights}: {streams} streams", ours[streams], "16 streams", ours[16])
     cold, long = _LONG_PROMPT / cold_s, f"{weights}: {_LONG_PROMPT:,}-token prompt"
