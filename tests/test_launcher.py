@@ -213,3 +213,11 @@ def test_the_wheel_serves_elsewhere_and_a_second_signal_stops_it(installed, mode
             assert server.process.wait(60) == 0
         assert living(family) == []
         assert "Traceback" not in server.shown()
+
+
+def test_a_printed_config_keeps_its_text_in_an_ascii_locale(model, tmp_path):
+    config = write_config(tmp_path, [model | {"name": "Zoë"}])
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [BIN / "tokenray", "serve", config, "--print-config"]
+    printed = subprocess.check_output(command, env=ascii_only)
+    assert yaml.safe_load(printed) == yaml.safe_load(config.read_text())

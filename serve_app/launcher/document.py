@@ -1,6 +1,7 @@
 """A Serve config as plain data: read from a file or made from flags, and then checked."""
 
 import difflib
+import locale
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,7 +85,8 @@ class Document:
         return next(filter(None, warnings), None)
 
     def as_yaml(self) -> str:
-        return yaml.dump(self.content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        unicode = locale.getpreferredencoding().lower() == "utf-8"  # elsewhere, YAML's escapes
+        return yaml.dump(self.content, Dumper=_Dumper, sort_keys=False, allow_unicode=unicode)
 
     def _refuse_typos(self, section: Any, schema: type[BaseModel]) -> None:
         """Ray ignores unknown keys, so a misspelt `host` would listen on every interface."""
