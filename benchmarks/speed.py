@@ -101,6 +101,10 @@ def _speculation(client: Client, weights: str) -> Iterator[Row]:
         yield Row(f"{weights}: {case.lower()}", guessing, "no speculation", plain)
 
 
+def _means(one: tuple[float, float], other: tuple[float, float]) -> tuple[float, float]:
+    return (one[0] + other[0]) / 2, (one[1] + other[1]) / 2
+
+
 def compare(source: str, quantize: Any, peer: Peer, crowds: list[int]) -> Iterator[Row]:
     # Random words make a model repeat itself, so speculation would flatter us.
     plain = ModelConfig(source=source, name="plain", quantize=quantize, speculate=False)
@@ -118,18 +122,15 @@ def compare(source: str, quantize: Any, peer: Peer, crowds: list[int]) -> Iterat
         (cold_s, decode), (warm_s, _) = _long_prompt(client)
         speculation = list(_speculation(client, weights))
         second = {streams: _under_load(at, streams) for streams in _ROUNDS}
-    ours = {streams: speed for streams, (speed, _) in first.items()}
+    # All are timed twice, ours between the others', since the machine's speed drifts.
+    ours = first | {streams: _means(first[streams], second[streams]) for streams in _ROUNDS}
     for streams in _ROUNDS:
-        case = f"{weights}: {streams} stream{'s' * (streams > 1)}"
-        # All are timed twice, ours between the others', since the machine's speed drifts.
-        ours[streams], cores = map(
-            statistics.mean, zip(first[streams], second[streams], strict=True)
-        )
-        theirs, bare = map(statistics.mean, zip(before[streams], others(streams), strict=True))
-        yield Row(case, ours[streams], "llama.cpp", theirs)
-        yield Row(case, ours[streams], "the bare engine", bare, cores)
+        case, (speed, cores) = f"{weights}: {streams} stream{'s' * (streams > 1)}", ours[streams]
+        theirs, bare = _means(before[streams], others(streams))
+        yield Row(case, speed, "llama.cpp", theirs)
+        yield Row(case, speed, "the bare engine", bare, cores)
     for streams in crowds:
-        yield Row(f"{weights}: {streams} streams", ours[streams], "16 streams", ours[16])
+        yield Row(f"{weights}: {streams} streams", ours[streams][0], "16 streams", ours[16][0])
     cold, long = _LONG_PROMPT / cold_s, f"{weights}: {_LONG_PROMPT:,}-token prompt"
     yield Row(long, cold, "llama.cpp", _LONG_PROMPT / their_prefill_s)
     yield Row(
