@@ -14,7 +14,6 @@ from serve_app.routing.failover import Failover, Replicas
 from serve_app.text.answer import Answer
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import (
-    Call,
     Chat,
     Constraint,
     Delta,
@@ -24,6 +23,7 @@ from serve_app.types import (
     ModelCard,
     Prompt,
     Request,
+    RequestRecord,
     SamplingParams,
     Text,
 )
@@ -50,7 +50,7 @@ class Generation:
     vocabulary: Vocabulary
     markup: Markup
     failover: Failover
-    call: Call
+    call: RequestRecord
 
     @property
     def replicas(self) -> Replicas:
@@ -101,14 +101,14 @@ class Service:
     def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
         self._models = {model.card.name: Failover(model) for model in models}
         self.tokenizers = tokenizers
-        self._call = Call("")
+        self._call = RequestRecord("")
         self.cards = {
             name: replace(model.card, name=name)
             for model in models
             for name in (model.card.name, *model.card.adapters)
         }
 
-    def for_call(self, call: Call) -> "Service":
+    def for_call(self, call: RequestRecord) -> "Service":
         """The same service, with all that it does counted to `call`."""
         bound = copy.copy(self)
         bound._call = call
@@ -146,6 +146,7 @@ class Service:
             encoder_decoder=card.encoder_decoder,
             grammar=prompt.grammar,
             tenant=self._call.key,
+            task="score" if sampling.max_tokens == 0 else "generate",
         )
         failover = self._models[card.base]
         return Generation(request, job, vocabulary, prompt.markup, failover, self._call)

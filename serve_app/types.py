@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 from serve_app.errors import RequestError
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+Task: TypeAlias = Literal["generate", "score"]  # continue a prompt, or only compute it
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class Usage:
 
 
 @dataclass
-class Call:
+class RequestRecord:
     """One request from a client, which may ask for several answers. The service fills it in."""
 
     id: str
@@ -208,6 +209,7 @@ class Job:
     encoder_decoder: bool = False  # the answer does not continue the prompt
     grammar: str | None = None  # in a form that llguidance takes
     tenant: str = ""  # jobs share cached prefixes, and a turn in the queue, only within a tenant
+    task: Task = "generate"
 
 
 @dataclass(frozen=True)

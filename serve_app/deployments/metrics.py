@@ -7,7 +7,7 @@ from typing import Any
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from serve_app.routing.dispatcher import Dispatcher
-from serve_app.types import Call
+from serve_app.types import RequestRecord
 
 _GAUGE_PERIOD_S = 2.0
 _FIRST_TOKEN_S = [0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
@@ -32,7 +32,7 @@ class IngressMetrics:
             boundaries=_FIRST_TOKEN_S,
         )
 
-    def finished(self, call: Call, status: int) -> None:
+    def finished(self, call: RequestRecord, status: int) -> None:
         model = {"model": call.model or "none"}
         self._requests.inc(1, model | {"status": str(status)})
         for name, counter in self._tokens.items():

@@ -13,9 +13,9 @@ from serve_app.config import Config
 from serve_app.errors import RequestError, for_client
 from serve_app.keys import ApiKeys
 from serve_app.service import Service
-from serve_app.types import Call
+from serve_app.types import RequestRecord
 
-OnFinished = Callable[[Call, int], None]
+OnFinished = Callable[[RequestRecord, int], None]
 
 CLIENT_LEFT = 499
 _log = logging.getLogger("ray.serve")
@@ -26,7 +26,7 @@ class Visit:
 
     def __init__(self, gate: "Gate", request_id: str) -> None:
         # The id may be the client's own text.
-        self.call = Call(re.sub(r"[^\w.:/+=@-]", "?", request_id[:160], flags=re.ASCII))
+        self.call = RequestRecord(re.sub(r"[^\w.:/+=@-]", "?", request_id[:160], flags=re.ASCII))
         self.service, self.limits = gate.service.for_call(self.call), gate.config.limits
         self.status: int | None = None  # the first outcome stands; with none, the client left
         self.quiet = False  # not worth a line, if it succeeds
@@ -76,7 +76,7 @@ def keys_in(headers: Mapping[str, str]) -> list[str]:
     return [bearer, headers.get("x-api-key", "")]
 
 
-def _line(call: Call, route: str, status: int) -> str:
+def _line(call: RequestRecord, route: str, status: int) -> str:
     """With no error message, since one may quote the request."""
     first = call.first_token_at
     fields = {

@@ -11,7 +11,9 @@ from serve_app.errors import SetupError
 from serve_app.quantizing.solver import LayerSolver
 from serve_app.runners.hf.shapes import linear_shape
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for the hidden states
+BlockArguments = tuple[
+    tuple[Any, ...], dict[str, Any]
+]  # a block's arguments, but for the hidden states
 
 
 def find_blocks(model: Any) -> dict[str, nn.Module]:
@@ -44,16 +46,18 @@ def quantize_blocks(
         yield packed
 
 
-def _run(block: nn.Module, hidden: list[torch.Tensor], calls: list[Call]) -> list[torch.Tensor]:
+def _run(
+    block: nn.Module, hidden: list[torch.Tensor], calls: list[BlockArguments]
+) -> list[torch.Tensor]:
     outputs = (block(x, *args, **kwargs) for x, (args, kwargs) in zip(hidden, calls, strict=True))
     return [out[0] if isinstance(out, tuple) else out for out in outputs]
 
 
 def _record_calls(
     model: Any, blocks: list[nn.Module], passages: Sequence[Sequence[int]]
-) -> tuple[list[torch.Tensor], dict[nn.Module, list[Call]]]:
+) -> tuple[list[torch.Tensor], dict[nn.Module, list[BlockArguments]]]:
     hidden: list[torch.Tensor] = []
-    calls: dict[nn.Module, list[Call]] = {block: [] for block in blocks}
+    calls: dict[nn.Module, list[BlockArguments]] = {block: [] for block in blocks}
 
     def record(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if block is blocks[0]:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from cachetools import TTLCache
 
 from serve_app.errors import ReplicaLostError
-from serve_app.types import Call, Job, ModelCard, Progress
+from serve_app.types import Job, ModelCard, Progress, RequestRecord
 
 _LOSSES_OF_A_SUSPECT, _TOKENS_THAT_CLEAR = 2, 16
 _MAX_LOSSES_WITHOUT_A_TOKEN, _MAX_LOSSES = 3, 10
@@ -42,7 +42,7 @@ class Failover:
         self._banned: TTLCache[bytes, None] = TTLCache(4096, _BAN_S)
 
     async def reports(
-        self, job: Job, tokens_so_far: Callable[[], list[int]], call: Call
+        self, job: Job, tokens_so_far: Callable[[], list[int]], call: RequestRecord
     ) -> AsyncGenerator[Progress]:
         if self._banned and _identity(job) in self._banned:
             raise self._refusal()

@@ -5,7 +5,7 @@ import pytest
 
 from serve_app.errors import ReplicaLostError
 from serve_app.routing.failover import Failover
-from serve_app.types import Call, Job, Progress, SamplingParams
+from serve_app.types import Job, Progress, RequestRecord, SamplingParams
 
 POISON, LENGTH = 13, 100
 
@@ -33,7 +33,7 @@ class Fragile:
 
 async def answer(failover, first, seed=0):
     tokens, job = [], Job([first], SamplingParams(seed=seed))
-    async for progress in failover.reports(job, tokens.copy, Call("")):
+    async for progress in failover.reports(job, tokens.copy, RequestRecord("")):
         tokens += progress.tokens
     return tokens
 
