@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.random_models import SHAPES, gpu_engine, random_model, save_model
 from serve_app.engine.core import Engine
-from serve_app.runners.gpu.placement import find_layers, weight_bytes
+from serve_app.runners.hf.placement import find_layers, weight_bytes
 from serve_app.types import Job, SamplingParams
 
 MODELS = ["llama-8b", "llama-8b:4bit", "bigcode-15b:4bit"]
@@ -50,9 +50,11 @@ def engine_speed(engine: Engine, streams: int, steps: int, device: str) -> float
     """Tokens a second, once every prompt has been read."""
     prompts = np.random.default_rng(streams).integers(3, 300, (streams, PROMPT)).tolist()
     sequences = [engine.add(Job(prompt, SamplingParams(temperature=0))) for prompt in prompts]
-    while not all(sequence.generated or sequence.progress.is_last for sequence in sequences):
+    while not all(
+        sequence.num_generated_tokens or sequence.progress.is_last for sequence in sequences
+    ):
         engine.step()
-    before = sum(sequence.generated for sequence in sequences)
+    before = sum(sequence.num_generated_tokens for sequence in sequences)
 
     def decode() -> None:
         for _ in range(steps):
@@ -63,7 +65,7 @@ def engine_speed(engine: Engine, streams: int, steps: int, device: str) -> float
         engine.cancel(sequence)
         if sequence.progress.error:
             raise sequence.progress.error
-    return (sum(sequence.generated for sequence in sequences) - before) / elapsed
+    return (sum(sequence.num_generated_tokens for sequence in sequences) - before) / elapsed
 
 
 def generate_speeds(model: Any, streams: int, steps: int, device: str) -> tuple[float, float]:
@@ -86,16 +88,24 @@ def generate_speeds(model: Any, streams: int, steps: int, device: str) -> tuple[
 
 def fast_paths(runner: Any) -> list[str]:
     """Those that passed their checks at load."""
+    is_native = hasattr(runner, "backend")
+    executor = runner.backend.executor if is_native else runner.executor
+    model = runner.backend.weights.modules if is_native else runner.model
+    products = [module.multiply for module in model.modules() if hasattr(module, "multiply")]
     used = {
-        "attention": runner.gpu_steps.cache.kernels.__name__.endswith("cuda"),
-        "gptq": any(
-            "cuda" in module.multiply.__module__
-            for module in runner.model.modules()
-            if hasattr(module, "multiply")
-        ),
-        "graphs": runner.gpu_steps.graphs is not None,
+        "attention": executor.cache.kernels.__name__.endswith("cuda"),
+        "gptq": any("cuda" in product.__module__ for product in products),
+        "graphs": executor.graphs is not None,
     }
     return [name for name, on in used.items() if on]
+
+
+def bytes_read(runner: Any) -> int:
+    """A step reads every layer and the head, but only a few rows of the embedding."""
+    if hasattr(runner, "backend"):
+        weights = runner.backend.weights
+        return weight_bytes([*weights.linears.values(), weights.head])
+    return weight_bytes([*find_layers(runner.model)[0], runner.model.get_output_embeddings()])
 
 
 def report(models: list[str], streams: list[int], steps: int, device: str, rate: float) -> None:
@@ -115,10 +125,9 @@ def report(models: list[str], streams: list[int], steps: int, device: str, rate:
             save_model(model, Path(folder), four_bits=bool(bits))
             del model
             _free_memory()
-            engine = gpu_engine(Path(folder), runner="paged", max_batch=max(streams))
+            engine = gpu_engine(Path(folder), max_batch=max(streams))
         runner: Any = engine.runner
-        # A step reads every layer and the head, but only a few rows of the embedding.
-        read = weight_bytes([*find_layers(runner.model)[0], runner.model.get_output_embeddings()])
+        read = bytes_read(runner)
         for count, baseline in zip(streams, baselines[shape], strict=True):
             speed = engine_speed(engine, count, steps, device)
             figures = f"{speed:.0f}", f"{speed / count * read / rate:.0%}"

@@ -8,13 +8,12 @@ import numba
 import numpy as np
 from numba import types
 
-from serve_app.config import ModelConfig
 from serve_app.kernels.cpu import dot
 from serve_app.kernels.cpu.emit import FLOATS, I64, INTS, LANES, Emitter, Value, address, primitive
 from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.memory import lazy_zeros
 from serve_app.kernels.cpu.team import START, STOP, THREAD, Team, Worker, claim
-from serve_app.runners.budget import thread_count
+from serve_app.planning.machine import usable_cores
 
 _ROUNDS, _PIECES = 1 << 14, 1024
 _PIECE_BYTES = 64 * _ROUNDS
@@ -77,7 +76,7 @@ def _seconds(work: Callable[[], None]) -> float:
 
 
 def measure_limits() -> Limits:
-    team = Team(thread_count(ModelConfig(source="none")))
+    team = Team(usable_cores())
     data = lazy_zeros((_PIECES * _PIECE_BYTES,), np.uint8, huge_pages=True)
     data[:] = 1
     return Limits(

@@ -6,6 +6,7 @@ It runs in any Python that has llama-cpp-python, and so imports nothing of Token
 
 import importlib
 import json
+import math
 import random
 import statistics
 import sys
@@ -19,7 +20,7 @@ def main(path: str, threads: int, streams: int, prompt: int, new: int, rounds: i
     settings = llama.llama_context_default_params()
     settings.n_threads = settings.n_threads_batch = threads
     settings.n_seq_max, settings.n_batch = streams, streams * prompt
-    settings.n_ctx = streams * -(-(prompt + new) // 256) * 256
+    settings.n_ctx = streams * math.ceil((prompt + new) / 256) * 256
     context = llama.llama_init_from_model(model, settings)
     batch = llama.llama_batch_init(streams * prompt, 0, 1)
 

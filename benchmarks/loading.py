@@ -11,9 +11,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.isolation import in_new_process
+from serve_app.assemble import load_engine
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
-from serve_app.runners.loading import load_engine
 
 HIDDEN, HEADS, GROUP = 4096, 32, 128
 
@@ -62,7 +62,7 @@ def write_random_llama(folder: Path, shape: Shape) -> None:
 def peak_and_served(folder: Path, runner: str) -> tuple[int, int]:
     loaded: Any = load_engine(describe(ModelConfig(source=str(folder), runner=runner))).runner
     if runner == "fused":
-        served = loaded.weights.nbytes
+        served = loaded.backend.weights.nbytes
     else:
         served = sum(m.matrix.nbytes for m in loaded.model.modules() if hasattr(m, "matrix"))
         served += sum(parameter.nbytes for parameter in loaded.model.parameters())

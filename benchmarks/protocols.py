@@ -21,7 +21,7 @@ from benchmarks.targets import serving
 from serve_app.config import ModelConfig
 from serve_app.load import TEMPERATURE, TOP_P, Generate, Workload, measure
 from serve_app.protocols.jina import wire
-from serve_app.weights.checkpoint import Checkpoint
+from serve_app.weights.files import ModelFiles
 
 _SAMPLING = {"temperature": TEMPERATURE, "top_p": TOP_P}
 _LONG_LIST = {"type": "array", "items": {"type": "string"}, "minItems": 200}
@@ -87,7 +87,7 @@ def _turns(prompt: str) -> list[dict[str, str]]:
 
 
 def _endless_copy(source: str, copy: Path) -> None:
-    for path in Checkpoint.locate(source).weights_folder().iterdir():
+    for path in ModelFiles.locate(source).weights_folder().iterdir():
         if path.name.endswith(("config.json", "special_tokens_map.json")):
             settings = json.loads(path.read_text()) | {"eos_token_id": None, "eos_token": None}
             (copy / path.name).write_text(json.dumps(settings))

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from serve_app.config import ModelConfig
+from serve_app.engine.config import EngineConfig
 from serve_app.quantizing.perplexity import perplexity
-from serve_app.weights.checkpoint import Checkpoint
+from serve_app.weights.files import ModelFiles
 
 PASSAGE_TOKENS = 256
 
@@ -26,9 +26,7 @@ def passages(folder: Path, count: int) -> list[list[int]]:
 
 
 def our_perplexity(folder: Path, quantize: str, texts: list[list[int]]) -> float:
-    return perplexity(
-        ModelConfig.model_validate({"source": str(folder), "quantize": quantize}), texts
-    )
+    return perplexity(EngineConfig(str(folder), quantize=quantize), texts)
 
 
 @torch.no_grad()
@@ -57,7 +55,7 @@ def main() -> None:
     parser.add_argument("--passages", type=int, default=24)
     parser.add_argument("--gptq", type=Path, help="a quantized copy of the model, to add")
     args = parser.parse_args()
-    folder = Checkpoint.locate(args.model).weights_folder()
+    folder = ModelFiles.locate(args.model).weights_folder()
     texts = passages(folder, args.passages)
     stored, q4_0 = reference_perplexities(folder, texts)
     print(f"transformers, float32: {stored:.3f}\ntransformers, rounded as Q4_0: {q4_0:.3f}")

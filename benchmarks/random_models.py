@@ -1,17 +1,17 @@
-"""Checkpoints of real shapes with random weights, and engines for them that need no pydantic."""
+"""Checkpoints of real shapes with random weights, and engines for them on a GPU."""
 
 import json
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import save_file
 
-from serve_app.catalog import describe
+from serve_app.assemble import load_engine
+from serve_app.description import describe_model
+from serve_app.engine.config import EngineConfig
 from serve_app.engine.core import Engine
-from serve_app.runners.loading import load_engine
 
 _LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "tie_word_embeddings": False}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -40,34 +40,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 GROUP = 128
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The part of `ModelConfig` that an engine reads, for one CUDA GPU."""
-
-    source: str
-    name: str = "random"
-    revision: str | None = None
-    tokenizer: str | None = None
-    chat_template: str | None = None
-    speculate: bool = True
-    draft: None = None
-    trust_remote_code: bool = False
-    runner: str | None = None
-    adapters: dict[str, str] = field(default_factory=dict)
-    dtype: str = "auto"
-    quantize: str = "none"
-    gpu_share: float = 1.0
-    gpu_split: list[float] | None = None
-    compute_device: str = "cuda"
-    cpus: float | None = None
-    threads: int | None = None
-    max_context: int | None = None
-    kv_cache_gb: float | None = None
-    max_batch: int = 32
-
-
-def gpu_engine(folder: Path, **settings: Any) -> Engine:
-    return load_engine(describe(cast(Any, Settings(str(folder), **settings))))
+def gpu_engine(folder: Path, gpu_share: float = 1, **settings: Any) -> Engine:
+    config = EngineConfig(str(folder), device="cuda", gpu_share=gpu_share, **settings)
+    return load_engine(describe_model(config))
 
 
 def random_model(shape: str, dtype: torch.dtype, device: str, **changes: Any) -> Any:

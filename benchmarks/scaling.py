@@ -24,7 +24,7 @@ _LOAD_ALONE = """
 import sys
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
-from serve_app.runners.loading import load_engine
+from serve_app.assemble import load_engine
 load_engine(describe(ModelConfig.model_validate_json(sys.argv[1])))
 """
 _TOPICS = ["tides", "bread", "bees", "glass", "maps", "clocks", "salt", "owls"]

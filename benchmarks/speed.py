@@ -16,11 +16,12 @@ import psutil
 from benchmarks import targets
 from benchmarks.charts import draw_ratios
 from benchmarks.isolation import in_new_process
+from serve_app.arithmetic import ceil_div
 from serve_app.cli.bench import measure_server
 from serve_app.cli.client import Client
 from serve_app.config import ModelConfig
 from serve_app.load import Workload
-from serve_app.runners.budget import thread_count
+from serve_app.planning.machine import usable_cores
 
 _PEER_FORMATS = {"int4": "Q4_0", "int8": "Q8_0", "none": "BF16"}
 _ROUNDS = {1: 6, 16: 1}  # by streams
@@ -57,7 +58,9 @@ class Peer:
 
     def speed(self, streams: int) -> float:
         prompt, new = Workload.prompt_words, Workload.new_tokens
-        return streams * new / sum(self.seconds(streams, prompt, new, -(-_ROUNDS[streams] // 2)))
+        return (
+            streams * new / sum(self.seconds(streams, prompt, new, ceil_div(_ROUNDS[streams], 2)))
+        )
 
 
 def _workload(streams: int) -> Workload:
@@ -150,7 +153,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to draw the ratios to llama.cpp")
     args = parser.parse_args()
     print("|Case|Tokens/s|Against|Its tokens/s|Ratio|Cores for Ray|\n" + "|---" * 6 + "|")
-    ratios, threads = {}, thread_count(ModelConfig(source=args.model))
+    ratios, threads = {}, usable_cores()
     for quantize in args.formats:
         peer = Peer(args.python, args.ggufs / f"{_PEER_FORMATS[quantize]}.gguf", threads)
         crowds = args.crowds if quantize == args.formats[0] else []

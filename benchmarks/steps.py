@@ -11,12 +11,12 @@ import numpy as np
 from benchmarks.hardware import Limits, describe_limits, measure_limits
 from benchmarks.isolation import in_new_process
 from benchmarks.loading import LLAMA_8B, write_random_llama
+from serve_app.assemble import load_engine
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
 from serve_app.engine.core import Engine
 from serve_app.kernels.cpu.matrix import BITS
 from serve_app.load import TEMPERATURE, TOP_P
-from serve_app.runners.loading import load_engine
 from serve_app.types import Job, SamplingParams
 
 _DECODE_STEPS = 30
@@ -24,34 +24,40 @@ _COLUMNS = "step|linear|attention|norms|sampling|scheduler|of bandwidth|of multi
 
 
 class Profile:
-    def __init__(self, engine: Engine, limits: Limits) -> None:
-        self._engine, self._limits, self._sampling_s = engine, limits, 0.0
-        self._runner: Any = engine.runner
-        self._read, engine.sampler = engine.sampler.read, self
+    """Times an engine's steps. It stands in for the runner's sampler, to time that too."""
 
-    def read(self, logits: Any, readings: Any) -> None:
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        runner: Any = engine.runner
+        self._engine = engine
+        self._limits = limits
+        self._backend = runner.backend
+        self._sampler = runner.sampler
+        self._sampling_s = 0.0
+        runner.sampler = self
+
+    def sample(self, logits: Any, rows: Any) -> None:
         start = time.perf_counter()
-        self._read(logits, readings)
+        self._sampler.sample(logits, rows)
         self._sampling_s += time.perf_counter() - start
 
     def step(self) -> np.ndarray[Any, Any]:
-        """Seconds in the decoder kernel's three parts, in sampling, and in the rest."""
-        before, self._sampling_s = self._runner.nanoseconds.copy(), 0
+        """Seconds in the kernel's three kinds of work, in sampling, and in the rest."""
+        before, self._sampling_s = self._backend.scratch.nanoseconds.copy(), 0
         start = time.perf_counter()
         self._engine.step()
         total = time.perf_counter() - start
-        parts = [*(self._runner.nanoseconds - before) / 1e9, self._sampling_s]
+        parts = [*(self._backend.scratch.nanoseconds - before) / 1e9, self._sampling_s]
         return np.array([*parts, total - sum(parts)])
 
     def show(self, name: str, seconds: np.ndarray[Any, Any], rows: int, logits: int) -> None:
         """The shares count the weights alone, against the time of the whole step."""
-        weights, limits = self._runner.weights, self._limits
-        layers, head = [matrix for layer in weights.layers for matrix in layer], weights.head
+        weights, limits = self._backend.weights, self._limits
+        layers, head = [matrix for own in weights.linears.values() for matrix in own], weights.head
         read = sum(matrix.nbytes for matrix in (*layers, head)) / limits.bytes_read
         products = (
             rows * sum(m.rows * m.columns for m in layers) + logits * head.rows * head.columns
         )
-        peak = limits.byte_products if layers[0].format in BITS else limits.float_products
+        peak = limits.byte_products if layers[0].number_type in BITS else limits.float_products
         shares = (f"{best / seconds.sum():.0%}" for best in (read, products / peak))
         print("", name, *(f"{1000 * part:.1f}" for part in seconds), *shares, "", sep="|")
 
@@ -68,9 +74,9 @@ def profile(config: ModelConfig, streams: list[int], prompt_tokens: int) -> None
         prompts = rng.integers(spec.card.vocabulary, size=(count, prompt_tokens))
         sequences = [engine.add(Job(prompt, sampling)) for prompt in prompts.tolist()]
         prefill = np.zeros(5)
-        while not all(sequence.generated for sequence in sequences):
+        while not all(sequence.num_generated_tokens for sequence in sequences):
             prefill += timer.step()
-        made = sum(sequence.generated for sequence in sequences)
+        made = sum(sequence.num_generated_tokens for sequence in sequences)
         timer.show(
             f"prefill of {count} × {prompt_tokens}", prefill, prompts.size + made - count, made
         )

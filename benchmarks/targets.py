@@ -29,8 +29,8 @@ async def engine(model: ModelConfig, workload: Workload) -> list[Result]:
     """The engine in this process: no Ray, no HTTP and no decoding."""
     from tokenizers import Tokenizer
 
+    from serve_app.assemble import load_engine
     from serve_app.engine.loop import EngineLoop
-    from serve_app.runners.loading import load_engine
 
     spec = describe(model)
     tokenizer = Tokenizer.from_file(str(spec.tokenizer.folder() / "tokenizer.json"))

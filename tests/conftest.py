@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from serve_app.kernels.cpu.team import Team
-from serve_app.weights.checkpoint import Checkpoint
+from serve_app.weights.files import ModelFiles
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
@@ -41,7 +41,7 @@ def smollm():
     """The folder of a real model."""
     from tests.support.models import SMOLLM  # needs packages that tests/gpu runs without
 
-    return Checkpoint.locate(SMOLLM).weights_folder()
+    return ModelFiles.locate(SMOLLM).weights_folder()
 
 
 @pytest.fixture(scope="session")

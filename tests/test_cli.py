@@ -18,14 +18,13 @@ from huggingface_hub.utils import TensorInfo
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from serve_app import assemble
 from serve_app.cli import app, check
 from serve_app.errors import SetupError
-from serve_app.runners.budget import check_weights_fit
 from serve_app.types import Progress
-from serve_app.weights.checkpoint import Checkpoint
-from serve_app.weights.tensors import Tensors
+from serve_app.weights.files import ModelFiles
 from tests.support.local import Scripted, serving
-from tests.support.models import spec_for, tiny_model
+from tests.support.models import engine_for, spec_for, tiny_model
 from tests.support.server import BIN, ROOT, free_port, wait_for, write_config
 
 GIB = 1 << 30
@@ -155,14 +154,21 @@ def test_check_is_honest_about_runners(models, tmp_path):
     assert "the fused runner cannot serve it" in refusal("check", config)
 
 
-@pytest.mark.parametrize(
-    "setting", [{}, {"quantize": "int4"}, {"quantize": "int8"}, {"dtype": "float32"}]
-)
-def test_check_and_a_replica_agree_on_what_fits(smollm, setting):
-    spec = spec_for(smollm, **setting)
-    check_weights_fit(spec.config, Tensors(smollm), check.weight_bytes(spec))
-    with pytest.raises(SetupError):
-        check_weights_fit(spec.config, Tensors(smollm), check.weight_bytes(spec) - 1)
+@pytest.mark.parametrize(("quantize", "fits"), [("none", False), ("int4", True)])
+def test_check_and_a_replica_agree_on_what_fits(models, quantize, fits, monkeypatch):
+    folder = models / "my llama"
+    for module in (check, assemble):
+        half = (folder / "model.safetensors").stat().st_size // 2
+        monkeypatch.setattr(module, "available_memory", lambda half=half: half)
+    result = run("check", folder, "--quantize", quantize)
+    if fits:
+        assert rows(result)[0][-1] == "yes"
+        assert rows(result)[0][1] == engine_for(folder, quantize=quantize).runner.name
+    else:
+        with pytest.raises(SetupError) as refused:
+            engine_for(folder, quantize=quantize)
+        assert rows(result)[0][-1] == "no"
+        assert str(refused.value) in result.stderr
 
 
 def test_models_share_the_memory(smollm, tmp_path, monkeypatch):
@@ -180,8 +186,8 @@ def test_the_hub_tells_the_size_of_weights_that_are_not_here(
     shutil.copy(models / "my llama/config.json", tmp_path)
     tensors = {"weight": TensorInfo("BF16", [7, GIB], (0, 14 * GIB))}
     headers = SimpleNamespace(files_metadata={"model": SimpleNamespace(tensors=tensors)})
-    monkeypatch.setattr(Checkpoint, "locate", lambda source, revision: Checkpoint(source, "abc"))
-    monkeypatch.setattr(Checkpoint, "folder", lambda _: tmp_path)
+    monkeypatch.setattr(ModelFiles, "locate", lambda source, revision: ModelFiles(source, "abc"))
+    monkeypatch.setattr(ModelFiles, "folder", lambda _: tmp_path)
     monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda *_, **__: headers)
     monkeypatch.setattr(check, "_gpu_memories", lambda: [24 * GIB])
     result = run("check", write_config(tmp_path, [{"source": "big/model", "gpu": gpu}]))

@@ -11,7 +11,7 @@ import torch
 import transformers
 import yaml
 
-from serve_app.weights.checkpoint import Checkpoint
+from serve_app.weights.files import ModelFiles
 from tests.support.models import (
     GPTQ,
     SMOLLM,
@@ -62,7 +62,7 @@ def zoo(folder, llava, pieces, smollm):
         "args"
     ]
     for name in (FLAN, GPT2):
-        Checkpoint.locate(name).weights_folder()
+        ModelFiles.locate(name).weights_folder()
     models = [
         {"source": FLAN},
         {"source": GPT2},

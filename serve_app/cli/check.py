@@ -2,26 +2,21 @@
 
 import shutil
 import sys
-from contextlib import suppress
-
-import huggingface_hub
 
 from serve_app.app import bind, describe_all
 from serve_app.catalog import ModelSpec
 from serve_app.cli.tables import print_table
 from serve_app.deployments.autoscaling import autoscaling_config
 from serve_app.deployments.gpus import survey_cluster
-from serve_app.errors import SetupError, UnsupportedError, naming_model
+from serve_app.errors import SetupError, naming_model
 from serve_app.launcher.document import Document
-from serve_app.runners.budget import Stored, available_memory
-from serve_app.runners.fused.architecture import Architecture
-from serve_app.runners.gpu.plan import GIB, place_layers
-from serve_app.runners.registry import BUILT_IN, import_runner
-from serve_app.weights.checkpoint import read_json
-from serve_app.weights.gptq import GptqSettings
-from serve_app.weights.tensors import Tensors
+from serve_app.plan import Machine, ModelPlan, plan_model
+from serve_app.planning.gpu_memory import GIB
+from serve_app.planning.machine import available_memory
+from serve_app.runners.registry import BUILT_IN, import_runner, runner_name
 
-_FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_COLUMNS = ["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS"]
+_VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 
 def check(document: Document) -> None:
@@ -29,101 +24,53 @@ def check(document: Document) -> None:
     warning = document.exposure_warning()
     if not document.all_args:
         raise SetupError(f"{document.origin} has no application of 'import_path: serve_app:build'")
-    gpus, cluster = _gpu_memories(), survey_cluster()
+    plans = _plan_together(document, Machine(available_memory(), _gpu_memories()))
+    print_table(_COLUMNS, [_row(spec, plan) for spec, plan in plans])
+    print("Sizes are estimates for this machine, and leave out the KV cache.")
+    if warning:
+        print(warning, file=sys.stderr)
+    for spec, plan in plans:
+        if plan.problem:
+            raise SetupError(f"model {spec.card.name!r}: {plan.problem}")
+
+
+def _plan_together(document: Document, machine: Machine) -> list[tuple[ModelSpec, ModelPlan]]:
+    """Each model gets the memory that the `min_replicas` of those before it leave."""
+    cluster = survey_cluster()
+    gpus = len(machine.gpu_memories)
     if gpus and not cluster.node_gpus:
-        cluster = cluster._replace(node_gpus=len(gpus), total_gpus=len(gpus))
-    rows, problems, free = [], [], available_memory()
+        cluster = cluster._replace(node_gpus=gpus, total_gpus=gpus)
+    plans = []
     for args in document.all_args:
         config, specs = describe_all(args, cluster)
         bind(config, specs)
         for spec in specs:
+            replicas = autoscaling_config(spec.config).min_replicas
             with naming_model(spec.card.name):
-                runner, size = _runner(spec), weight_bytes(spec)
-            fits, device = "unknown", spec.config.compute_device
-            try:
-                if size is not None and device != "cuda":
-                    free, fits = _take_memory(spec, size, free), "yes"
-                elif size is not None and len(gpus) >= spec.config.gpu_share:
-                    _place_on_gpus(spec, size, gpus)
-                    fits = "yes"
-            except SetupError as error:
-                problems.append(f"model {spec.card.name!r}: {error}")
-                fits = "no"
-            share = f" (gpu: {spec.config.gpu_share:g})" if spec.config.gpu_share else ""
-            shown = "unknown" if size is None else f"{size / GIB:.2f} GiB"
-            rows.append(
-                [spec.card.name, runner, device + share, spec.card.max_context, shown, fits]
-            )
-    print_table(["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS"], rows)
-    print("Sizes are estimates for this machine, and leave out the KV cache.")
-    if warning:
-        print(warning, file=sys.stderr)
-    if problems:
-        raise SetupError(problems[0])
+                plan = plan_model(spec, machine, max(1, replicas))
+                _import_plugins(plan)
+            if plan.fits and plan.device != "cuda":
+                taken = replicas * (plan.weight_bytes or 0)
+                machine = machine._replace(free_memory=machine.free_memory - taken)
+            plans.append((spec, plan))
+    return plans
 
 
-def weight_bytes(spec: ModelSpec) -> int | None:
-    """Once loaded, with those of its draft. None if they are neither here nor told by the hub."""
-    stored = _stored(spec)
-    draft = weight_bytes(spec.draft) if spec.draft else 0
-    if stored is None or draft is None:
-        return None
-    return stored.loaded_bytes(spec.config) + draft
-
-
-def _stored(spec: ModelSpec) -> Stored | None:
-    checkpoint, folder = spec.checkpoint, spec.checkpoint.folder()
-    try:
-        return Stored.of(Tensors(folder, GptqSettings.read(folder).base_name))
-    except SetupError:
-        if checkpoint.commit is None:
-            raise
-    with suppress(Exception):  # the hub raises many kinds, and none makes the config wrong
-        headers = huggingface_hub.get_safetensors_metadata(
-            checkpoint.source, revision=checkpoint.commit
-        )
-        infos = [info for file in headers.files_metadata.values() for info in file.tensors.values()]
-        floats = [info for info in infos if info.dtype in _FLOAT_BYTES]
-        return Stored(
-            sum(end - start for start, end in (info.data_offsets for info in infos)),
-            sum(info.parameter_count for info in floats),
-            sum(info.parameter_count * _FLOAT_BYTES[info.dtype] for info in floats),
-        )
-    return None
-
-
-def _runner(spec: ModelSpec) -> str:
-    [first, *others] = spec.runners
-    if first == BUILT_IN["fused"]:
-        try:
-            if spec.config.compute_device != "cpu":
-                raise UnsupportedError("it computes on a CPU only")
-            Architecture.from_config(read_json(spec.checkpoint.folder() / "config.json"))
-            return "fused"
-        except UnsupportedError as error:
-            if not others:
-                raise SetupError(f"the fused runner cannot serve it: {error}") from None
-        if spec.card.encoder_decoder or spec.sees_images:
-            return "generic"
-        return "paged or generic (decided at load)"
-    names = {path: name for name, path in BUILT_IN.items()}
-    if first not in names:
+def _import_plugins(plan: ModelPlan) -> None:
+    for path in set(plan.runners) - set(BUILT_IN.values()):
         sys.path.insert(0, "")  # as for a replica
-        import_runner(first)
-    return names.get(first, first)
+        import_runner(path)
 
 
-def _take_memory(spec: ModelSpec, size: int, free: int) -> int:
-    replicas = autoscaling_config(spec.config).min_replicas
-    if (needed := size * max(1, replicas)) > free:
-        raise SetupError(f"its weights need {needed / GIB:.1f} GiB, but {free / GIB:.1f} are left")
-    return free - size * replicas
-
-
-def _place_on_gpus(spec: ModelSpec, size: int, gpus: list[int]) -> None:
-    share, layers = spec.config.gpu_share, 100  # only loading tells the real layers' sizes
-    totals = gpus[: max(1, int(share))]
-    place_layers([size // layers] * layers, 0, totals, share, spec.config.gpu_split)
+def _row(spec: ModelSpec, plan: ModelPlan) -> list[object]:
+    runner = " or ".join(map(runner_name, plan.runners))
+    if len(plan.runners) > 1:
+        runner += " (decided at load)"
+    device = plan.device
+    if spec.config.gpu_share:
+        device += f" (gpu: {spec.config.gpu_share:g})"
+    size = "unknown" if plan.weight_bytes is None else f"{plan.weight_bytes / GIB:.2f} GiB"
+    return [spec.card.name, runner, device, spec.card.max_context, size, _VERDICTS[plan.fits]]
 
 
 def _gpu_memories() -> list[int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 from collections import Counter
 from collections.abc import AsyncGenerator
@@ -23,14 +24,17 @@ from serve_app.types import Job, Progress
 
 
 class ModelReplica:
+    """One process that serves a model: its engine, its grammar compiler and its counters."""
+
     async def __init__(self, spec: ModelSpec, tokenizer: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
         gpu_ids = pin_to_assigned_gpus()
         gc.freeze()  # or each collection would walk all of Ray's modules, while a request waits
         # Imported here, so that only model replicas load the kernels.
+        from serve_app.assemble import load_engine
         from serve_app.engine.loop import EngineLoop
-        from serve_app.runners.loading import load_engine
 
-        name, self._limits = spec.card.name, spec.limits
+        name = spec.card.name
+        self._limits = spec.limits
         tokenizers = RemoteTokenizers(tokenizer, spec.limits)
         with naming_model(name):
             engine, _ = await asyncio.gather(
@@ -38,6 +42,7 @@ class ModelReplica:
             )
         gc.freeze()
         self._loop = EngineLoop(engine)
+        self._loop.failure.add_done_callback(_exit_after_failure)
         self._grammars = GrammarCompiler(spec.card, tokenizers)
         self._identity = {
             "id": serve.get_replica_context().replica_id.unique_id,
@@ -63,8 +68,11 @@ class ModelReplica:
     async def record_routing_stats(self) -> dict[str, Any]:
         """This replica's entry in /status. Ray runs this hook even while the replica is full."""
         engine = self._loop.engine
-        guesses = {"drafted_tokens": engine.drafted, "accepted_tokens": engine.accepted}
-        return self._identity | self._load() | dict(self._totals) | guesses
+        drafts = {
+            "drafted_tokens": engine.num_draft_tokens,
+            "accepted_tokens": engine.num_accepted_tokens,
+        }
+        return self._identity | self._load() | dict(self._totals) | drafts
 
     async def check_health(self) -> None:
         if fault := self._fault():
@@ -92,8 +100,14 @@ class ModelReplica:
         }
 
     def _fault(self) -> str | None:
-        if not self._loop.alive:
-            return "the engine's thread has died"
         if self._loop.step_age_s > self._limits.step_s:
             return f"one step of the engine has taken over {self._limits.step_s:g} s"
         return None
+
+
+def _exit_after_failure(failure: "asyncio.Future[Exception]") -> None:
+    """A dead replica's jobs fail over at once, and Ray starts another with a fresh device."""
+    logging.getLogger("ray.serve").critical(
+        "This replica can no longer compute, so it exits", exc_info=failure.result()
+    )
+    os._exit(1)

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from serve_app.engine.blocks import BlockPool
+from serve_app.engine.batch import Batch, Chunk
 from serve_app.engine.pacing import Pacer
-from serve_app.engine.runner import Chunk, Runner
-from serve_app.engine.sampler import LogitsReader, Reading
-from serve_app.engine.scheduler import Plan, Scheduler
+from serve_app.engine.runner import Runner
+from serve_app.engine.sampling import SampleRow
+from serve_app.engine.scheduler import Schedule, Scheduler
+from serve_app.engine.self_test import ModelFailedError, run_self_test
 from serve_app.engine.sequence import Sequence
 from serve_app.engine.speculation import Drafts, Speculator
 from serve_app.errors import GenerationError, RequestError, context_overflow, first_line
@@ -24,22 +25,25 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """For one thread. Results collect in each sequence until its `report` is called."""
+    """Continuous batching of jobs on one runner.
+
+    Only one thread may use it. Results collect in each sequence until its `report` is called.
+    """
 
     def __init__(
         self,
         runner: Runner,
-        sampler: LogitsReader,
         max_batch: int,
-        speculator: Speculator | None = None,  # only for a runner that shares blocks
+        speculator: Speculator | None = None,  # only for a cache that can undo a step
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.runner, self.sampler, self.speculator = runner, sampler, speculator
-        self.drafted = self.accepted = 0  # tokens, since the start
+        self.runner = runner
+        self.speculator = speculator
+        self.scheduler = Scheduler(runner, max_batch)
+        self.max_context = self.scheduler.max_context
+        self.num_draft_tokens = 0  # since the start
+        self.num_accepted_tokens = 0
         self._pacer = Pacer(clock)
-        pool = BlockPool(runner.block_count)
-        self.scheduler = Scheduler(pool, runner.block_size, max_batch, runner.shares_blocks)
-        self.max_context = min(runner.max_context, runner.block_count * runner.block_size)
         self._token_limit = sys.maxsize  # for a step; lowered when memory runs out
 
     @property
@@ -50,15 +54,15 @@ class Engine:
         if self.idle:
             self._token_limit = sys.maxsize
         sequence = Sequence(job, self.max_context, grammar)
-        length = sequence.prompt_length
-        if not length:
+        shortest_answer = 1 if job.task == "generate" else 0
+        if not job.prompt:
             sequence.progress.error = RequestError("The prompt has no tokens.", "prompt")
-        elif length + (job.sampling.max_tokens != 0) > self.max_context:
-            sequence.progress.error = context_overflow(self.max_context, length, "prompt")
+        elif len(job.prompt) + shortest_answer > self.max_context:
+            sequence.progress.error = context_overflow(self.max_context, len(job.prompt), "prompt")
         elif grammar and grammar.error:
             sequence.progress.error = grammar.error
-        elif sequence.unread >= len(sequence.tokens) - 1 >= sequence.max_length - 1:
-            sequence.progress.finish_reason = "length"  # nothing to score, nothing to generate
+        elif sequence.is_full and not sequence.has_prompt_to_score:
+            sequence.progress.finish_reason = "length"
         else:
             self.scheduler.add(sequence)
         return sequence
@@ -69,138 +73,179 @@ class Engine:
             self.speculator.drafter.forget(sequence)
 
     def step(self) -> None:
+        """Raises ModelFailedError, after which the engine is of no more use."""
         budget = min(self.runner.max_step_tokens, self._token_limit)
-        plan = self.scheduler.plan(budget, self._pacer.allowance)
-        if not plan:
+        schedule = self.scheduler.schedule(budget, self._pacer.long_prompt_budget)
+        if not schedule:
             return
-        drafts = self._draft(plan, budget - len(plan))
-        tokens = sum(len(chunk.tokens) for chunk in plan.values())
-        streams = sum(sequence.streaming for sequence in plan)
+        drafts = self._draft(schedule, budget - len(schedule))
+        tokens = sum(len(chunk.tokens) for chunk in schedule.values())
+        decoding = sum(sequence.is_decoding for sequence in schedule)
         try:
-            with self._pacer.timing(streams, tokens - streams):
-                if self.runner.shares_blocks:
-                    self._run(plan, drafts)
-                else:  # such a runner cannot repeat a chunk, so no failure may touch a second one
-                    for sequence, chunk in plan.items():
+            with self._pacer.timing(decoding, tokens - decoding):
+                if self.runner.cache_spec.can_undo_step:
+                    self._run(schedule, drafts)
+                else:  # no chunk can be retried, so no failure may touch a second one
+                    for sequence, chunk in schedule.items():
                         self._run({sequence: chunk}, {})
         except MemoryError as error:
             logger.warning("A step ran out of memory: %s", first_line(error))
-            self._back_off(tokens + sum(map(len, drafts.values())))
+        else:
+            return
+        # Outside the handler, whose traceback keeps the step's memory alive.
+        self._back_off(tokens + sum(map(len, drafts.values())))
 
-    def _draft(self, plan: Plan, room: int) -> Drafts:
-        # Rows are dear beside a prompt, and where memory has run out.
+    def self_test(self) -> None:
+        """Raises ModelFailedError unless the model computes a job that nothing is wrong with."""
+        allocation = self.scheduler.pool.acquire(1)
+        if allocation is None:
+            return
+        try:
+            run_self_test(self.runner, allocation.blocks[0])
+        except Exception as error:
+            others_hold_memory = isinstance(error, MemoryError) and self.scheduler.running
+            if not others_hold_memory:
+                raise ModelFailedError(first_line(error)) from error
+        finally:
+            self.scheduler.pool.release(allocation.blocks)
+
+    def _draft(self, schedule: Schedule, room: int) -> Drafts:
+        # More rows cost too much beside a prompt, and where memory has run out.
         short_of_memory = self._token_limit < self.runner.max_step_tokens
-        if not self.speculator or short_of_memory or not all(s.streaming for s in plan):
+        has_prompt = not all(sequence.is_decoding for sequence in schedule)
+        if not self.speculator or short_of_memory or has_prompt:
             return {}
         try:
-            drafts = self.speculator.draft(list(plan), room)
+            drafts = self.speculator.draft(list(schedule), room)
         except Exception:
             logger.exception("Drafting failed, so this step goes without")
             return {}
-        return {s: draft[: self.scheduler.reserve(s, len(draft))] for s, draft in drafts.items()}
+        for sequence, forks in drafts.items():
+            del forks[self.scheduler.reserve(sequence, len(forks)) :]
+        return drafts
 
-    def _run(self, plan: Plan, drafts: Drafts) -> None:
-        """Compute a plan. If that fails, compute its halves, until the culprit is alone."""
-        chunks: list[Chunk] = []
-        readings: list[Reading] = []
-        own: dict[Sequence, list[Reading]] = {}
-        for sequence, chunk in plan.items():
-            draft = drafts.get(sequence, [])
-            own[sequence] = _readings(sequence, chunk.logits, draft, first_row=len(readings))
-            readings += own[sequence]
-            chunks.append(_extended(chunk, draft) if draft else chunk)
+    def _run(self, schedule: Schedule, drafts: Drafts) -> None:
+        """Compute a schedule. If that fails, compute its halves, until the culprit is alone."""
         try:
-            logits = self.runner.forward(chunks)
-            if readings:
-                self.sampler.read(logits, readings)
+            rows = self._compute(schedule, drafts)
         except MemoryError:
             raise
         except Exception as error:
-            if len(plan) == 1 and not drafts:
-                self._fail(next(iter(plan)), error)
+            if len(schedule) == 1 and not drafts:
+                [culprit] = schedule
+                self._fail(culprit, "The model failed on this request.", error)
                 return
-            logger.warning("A batch of %d failed, and is retried: %r", len(plan), error)
+            logger.warning("A batch of %d failed, and is retried: %r", len(schedule), error)
         else:
-            for sequence, chunk in plan.items():
+            for sequence, chunk in schedule.items():
                 try:
-                    self._settle(sequence, len(chunk.tokens), own[sequence])
+                    self._accept(sequence, chunk, rows[sequence])
+                except ModelFailedError:
+                    raise
                 except Exception as error:
-                    self._fail(sequence, error)
+                    self._fail(sequence, "The model failed on this request.", error)
             return
-        items, middle = list(plan.items()), len(plan) // 2
-        for half in filter(None, (items[:middle], items[middle:])):
-            self._run(dict(half), {})
+        items = list(schedule.items())
+        middle = len(items) // 2
+        for half in (items[:middle], items[middle:]):
+            if half:
+                self._run(dict(half), {})
 
-    def _settle(self, sequence: Sequence, computed: int, readings: list[Reading]) -> None:
-        """Record a sequence's readings, up to the first that supposed a wrong token."""
-        self.drafted += sum(reading.sequence is not sequence for reading in readings)
-        for reading in readings:
-            if reading.sequence is not sequence:
-                if sequence.progress.is_last or reading.sequence.tokens[-1] != sequence.tokens[-1]:
-                    break
-                computed += 1
-                self.accepted += 1
-            _record(sequence, reading)
-        # Rejected drafts lie beyond `computed`, where nothing reads or publishes them.
-        self.scheduler.advance(sequence, computed)
+    def _compute(self, schedule: Schedule, drafts: Drafts) -> dict[Sequence, list[SampleRow]]:
+        chunks: list[Chunk] = []
+        all_rows: list[SampleRow] = []
+        rows: dict[Sequence, list[SampleRow]] = {}
+        for sequence, chunk in schedule.items():
+            forks = drafts.get(sequence, [])
+            rows[sequence] = _sample_rows(sequence, chunk.num_logits, forks, len(all_rows))
+            all_rows += rows[sequence]
+            chunks.append(_with_draft(chunk, forks) if forks else chunk)
+        logits = self.runner.forward(Batch.pack(chunks, self.runner.adapter_names))
+        if all_rows:
+            self.runner.sampler.sample(logits, all_rows)
+        return rows
+
+    def _accept(self, sequence: Sequence, chunk: Chunk, rows: list[SampleRow]) -> None:
+        """Record a sequence's rows, up to the first that follows a wrong draft token."""
+        draft_rows = rows[chunk.num_logits :]
+        for row in rows[: chunk.num_logits]:
+            self._record(sequence, row)
+        accepted = 0
+        for row in draft_rows:
+            if sequence.progress.is_last or row.sequence.tokens[-1] != sequence.tokens[-1]:
+                break
+            accepted += 1
+            self._record(sequence, row)
+        self.num_draft_tokens += len(draft_rows)
+        self.num_accepted_tokens += accepted
+        if sequence.progress.error:  # its blocks may hold NaN, and so are not published
+            self.cancel(sequence)
+            return
+        # Rejected draft tokens lie beyond the computed ones, where nothing reads or publishes them.
+        self.scheduler.advance(sequence, len(chunk.tokens) + accepted)
         if sequence.progress.is_last:
             self.cancel(sequence)
             # Only now, or a sequence that can never fit would be retried for ever.
             self._token_limit = min(sys.maxsize, 2 * self._token_limit)
 
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
-        logger.error("The model failed on a request", exc_info=error)
-        sequence.failure = error
-        sequence.progress.error = GenerationError("The model failed on this request.")
+    def _record(self, sequence: Sequence, row: SampleRow) -> None:
+        scores = [row.score] if row.score else []
+        grammar = row.sequence.grammar
+        scores_prompt = sequence.has_prompt_to_score
+        sequence.next_logits_position += 1
+        if scores_prompt:
+            sequence.progress.prompt_scores += scores
+        elif sequence.is_full:
+            sequence.progress.finish_reason = "length"
+        elif row.token is not None:
+            sequence.progress.scores += scores
+            sequence.append(row.token)
+        elif grammar and grammar.error:
+            sequence.progress.error = grammar.error
+        else:
+            self._fail(sequence, "The model's logits allow no token.")
+
+    def _fail(self, sequence: Sequence, message: str, cause: Exception | None = None) -> None:
+        """Blame a sequence, unless the model fails without it too."""
         self.cancel(sequence)
+        self.self_test()
+        logger.error(message, exc_info=cause)
+        sequence.progress.error = GenerationError(message)
 
     def _back_off(self, tokens: int) -> None:
         """Preempt, and halve the next steps. What fails alone, with one token, cannot be served."""
         running = self.scheduler.running
-        if tokens == len(running) == 1:
-            running[0].progress.error = GenerationError("The model ran out of memory.")
-            self.cancel(running[0])
+        if tokens == 1 and len(running) == 1:
+            self._fail(running[0], "The model ran out of memory.")
             self._token_limit = sys.maxsize
             return
         self._token_limit = max(1, tokens // 2)
-        # Writing to blocks again does no harm, but a runner's own caches are now half-way.
-        for sequence in running[1:][-1:] if self.runner.shares_blocks else running[::-1]:
-            self.scheduler.preempt(sequence)
+        if not self.runner.cache_spec.can_undo_step:
+            while running:  # any of their caches may be half-written
+                self.scheduler.preempt(running[-1])
+        elif len(running) > 1:
+            self.scheduler.preempt(running[-1])
 
 
-def _extended(chunk: Chunk, draft: list[Sequence]) -> Chunk:
-    return replace(chunk, tokens=draft[-1].tokens[chunk.start :], logits=1 + len(draft))
+def _with_draft(chunk: Chunk, forks: list[Sequence]) -> Chunk:
+    return replace(chunk, tokens=forks[-1].tokens[chunk.start :], num_logits=1 + len(forks))
 
 
-def _readings(
-    sequence: Sequence, count: int, draft: list[Sequence], first_row: int
-) -> list[Reading]:
+def _sample_rows(
+    sequence: Sequence, count: int, forks: list[Sequence], first_index: int
+) -> list[SampleRow]:
     """One for each row of logits: it scores a token that is known, or gives a new one."""
-    readings = []
-    tokens, alternatives = sequence.tokens, sequence.sampling.logprobs
-    positions = range(sequence.unread + 1, sequence.unread + 1 + count)
-    for row, position in enumerate(positions, first_row):
-        if position < len(tokens):
-            readings.append(Reading(row, sequence, tokens[position], alternatives or 0))
-        elif position < sequence.max_length:
-            readings.append(Reading(row, sequence, None, alternatives))
+    rows = []
+    top_logprobs = sequence.sampling.logprobs
+    for offset in range(count):
+        index = first_index + offset
+        predicted = sequence.next_logits_position + offset + 1  # the position that the row is about
+        if predicted < len(sequence.tokens):
+            rows.append(SampleRow(index, sequence, sequence.tokens[predicted], top_logprobs or 0))
+        elif predicted < sequence.max_length:
+            rows.append(SampleRow(index, sequence, top_logprobs=top_logprobs))
         else:  # there is no room for a token, so nothing is asked of this row
-            readings.append(Reading(row, sequence, 0, None))
-    for row, future in enumerate(draft, first_row + count):
-        readings.append(Reading(row, future, None, alternatives))
-    return readings
-
-
-def _record(sequence: Sequence, reading: Reading) -> None:
-    scores, grammar = [reading.score] if reading.score else [], reading.sequence.grammar
-    sequence.unread += 1
-    if sequence.unread < len(sequence.tokens):
-        sequence.progress.prompt_scores += scores
-    elif len(sequence.tokens) >= sequence.max_length:
-        sequence.progress.finish_reason = "length"
-    elif reading.token is None:
-        failure = GenerationError("The model's logits allow no token.")
-        sequence.progress.error = (grammar and grammar.error) or failure
-    else:
-        sequence.progress.scores += scores
-        sequence.append(reading.token)
+            rows.append(SampleRow(index, sequence, token=0))
+    for index, fork in enumerate(forks, first_index + count):
+        rows.append(SampleRow(index, fork, top_logprobs=top_logprobs))
+    return rows

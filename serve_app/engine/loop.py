@@ -23,31 +23,36 @@ logger = logging.getLogger(__name__)
 # A report of eight tokens costs Ray as much as a report of one, and that time is taken from the
 # kernels. So a stream's first and last tokens leave at once, and the others at an interval that
 # grows with the number of streams.
-_MIN_INTERVAL_S, _INTERVAL_PER_STREAM_S, _MAX_INTERVAL_S = 0.05, 0.012, 0.25
+_MIN_INTERVAL_S = 0.05
+_INTERVAL_PER_STREAM_S = 0.012
+_MAX_INTERVAL_S = 0.25
 
 
 @dataclass(eq=False)
 class _Stream:
+    """The reports of one job, on their way to its reader."""
+
     reports: asyncio.Queue[Progress] = field(default_factory=asyncio.Queue)
     has_tokens: bool = False
 
 
 class EngineLoop:
-    """Create it on the event loop that will call `stream`."""
+    """The thread that steps an engine, and the way to it from asyncio.
+
+    Create it on the event loop that will call `stream`. If the engine fails, the thread ends and
+    `failure` has the error. Its streams then stay silent, since their jobs are not at fault.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._event_loop = asyncio.get_running_loop()
+        self.failure: asyncio.Future[Exception] = self._event_loop.create_future()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._sequences: dict[_Stream, Sequence] = {}  # the engine thread's own
         self._flushed_at = 0.0
         self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
-
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive()
 
     @property
     def step_age_s(self) -> float:
@@ -85,6 +90,12 @@ class EngineLoop:
             self.engine.cancel(sequence)
 
     def _run(self) -> None:
+        try:
+            self._step_until_closed()
+        except Exception as error:  # a request's own errors never escape a step
+            self._event_loop.call_soon_threadsafe(self.failure.set_result, error)
+
+    def _step_until_closed(self) -> None:
         while True:
             while not self._sequences or not self._commands.empty():
                 command = self._commands.get()
@@ -92,7 +103,7 @@ class EngineLoop:
                     return
                 command()
             self._step_began = time.monotonic()
-            self.engine.step()  # what escapes it is no request's fault, and ends the thread
+            self.engine.step()
             self._step_began = None
             self._report()
 

@@ -1,38 +1,34 @@
 """What the engine asks of a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from serve_app.types import Job
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Consecutive tokens of one sequence. All before them are in the cache already."""
-
-    tokens: Sequence[int]
-    start: int  # the first token's position
-    blocks: Sequence[int]  # the sequence's KV blocks, in order of position
-    logits: int  # how many of the last tokens need logits
-    job: Job
-    state: dict[str, Any]  # the runner's own; emptied when the sequence loses its blocks
+from serve_app.engine.batch import Batch
+from serve_app.engine.cache_spec import CacheSpec
+from serve_app.engine.sampling import Sampler
 
 
 class Runner(Protocol):
+    """A loaded model with its KV cache, which computes one batch at a time."""
+
     name: str
     device: str
-    block_size: int  # positions in a KV block
+    sampler: Sampler  # one that takes this runner's logits
+    adapter_names: Sequence[str]
+    cache_spec: CacheSpec
     block_count: int
     max_context: int
     max_step_tokens: int
-    shares_blocks: bool  # False if blocks only count memory, and so hold no prefix to reuse
 
-    def forward(self, batch: Sequence[Chunk]) -> Any:
-        """Cache the batch's keys and values, and return [logits asked for, vocabulary].
+    def forward(self, batch: Batch) -> Any:
+        """Cache the batch's keys and values, and return float32 [logit rows, vocabulary].
 
-        That is float32: a NumPy array on a CPU, and otherwise a tensor on the device. The caller
-        may change it, and it is valid until the next call. After a MemoryError, the engine tries
-        again with less.
+        The caller may change the result, which is valid until the next call. After a MemoryError
+        the engine tries again with less. After any other error it looks for the sequence at
+        fault, and stops for good if the runner cannot even pass a self-test.
         """
+        ...
+
+    def release(self, sequence_id: int) -> None:
+        """Drop what is kept of a sequence outside its blocks, which it has lost."""
         ...

@@ -9,113 +9,141 @@ from bisect import insort
 from operator import attrgetter
 from typing import TypeAlias
 
-from serve_app.engine.blocks import BlockPool
-from serve_app.engine.runner import Chunk
+from serve_app.arithmetic import ceil_div
+from serve_app.engine.batch import Chunk
+from serve_app.engine.block_pool import BlockPool
+from serve_app.engine.runner import Runner
 from serve_app.engine.sequence import Sequence
 
-Plan: TypeAlias = dict[Sequence, Chunk]
+Schedule: TypeAlias = dict[Sequence, Chunk]
 
 _MAX_SCORED_ROWS = 64  # a row of logits is as long as the vocabulary
 _LONG_PROMPT = 256  # tokens that were not in the prefix cache
-_ARRIVAL = attrgetter("arrival")
+_BY_ARRIVAL = attrgetter("id")
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, block_size: int, max_batch: int, share: bool) -> None:
-        self.pool, self.block_size, self.max_batch = pool, block_size, max_batch
-        self._share, self._arrivals = share, itertools.count()
+    """The waiting and running sequences of one runner, and the KV blocks that they hold."""
+
+    def __init__(self, runner: Runner, max_batch: int) -> None:
+        self.pool = BlockPool(runner.block_count)
+        self.block_size = runner.cache_spec.block_size
+        self.max_batch = max_batch
+        self.max_context = min(runner.max_context, runner.block_count * self.block_size)
         self.waiting: list[Sequence] = []  # both are oldest first
         self.running: list[Sequence] = []
+        self._runner = runner
+        self._reuses_prefixes = runner.cache_spec.can_reuse_prefix
+        self._ids = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
+        sequence.id = next(self._ids)
         self.waiting.append(sequence)
 
-    def plan(self, budget: int, allowance: int) -> Plan:
-        """Long prompts get only `allowance` of the budget, unless they have the step alone."""
+    def schedule(self, budget: int, long_prompt_budget: int) -> Schedule:
+        """Long prompts get only their part of the token budget, unless they are alone."""
         counts: dict[Sequence, int] = {}
         for sequence in self.running:  # making room removes only from its end
-            if self._make_room(sequence) and sequence.pending == 1 and len(counts) < budget:
+            has_room = self._make_room(sequence)
+            if has_room and sequence.num_pending_tokens == 1 and len(counts) < budget:
                 counts[sequence] = 1
-        prompts = [sequence for sequence in self.running if sequence.pending > 1]
-        if len(self.running) < self.max_batch:
-            for sequence in self.waiting:
-                self._look_up_prefix(sequence)
-            ready = [s for s in self.waiting if not (prompts and self._follows(s, prompts[0]))]
-            prompts = sorted(prompts + ready, key=_ARRIVAL)
+        prompts = self._ready_prompts()
         if not counts and all(map(_is_long, prompts)):
-            allowance = budget
-        counts |= self._divide(prompts, budget - len(counts), allowance)
+            long_prompt_budget = budget
+        counts |= self._divide(prompts, budget - len(counts), long_prompt_budget)
         return {sequence: _next_chunk(sequence, count) for sequence, count in counts.items()}
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Find room for up to `count` tokens past its last, at nobody's cost. Returns how many."""
-        missing = self._blocks_needed(sequence, count) - len(sequence.blocks)
-        if missing > 0 and (acquired := self.pool.acquire(missing)):
-            sequence.blocks += acquired[0]
+        self._grow(sequence, len(sequence.tokens) + count)
         return min(count, len(sequence.blocks) * self.block_size - len(sequence.tokens))
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Record that `count` more tokens are in the cache, and publish the blocks they filled."""
-        first = sequence.computed // self.block_size
-        sequence.computed += count
-        for index in range(first, sequence.computed // self.block_size if self._share else 0):
-            self.pool.publish(sequence.blocks[index], sequence.digest(index, self.block_size))
+        full_before = sequence.num_computed_tokens // self.block_size
+        sequence.num_computed_tokens += count
+        if self._reuses_prefixes:
+            for index in range(full_before, sequence.num_computed_tokens // self.block_size):
+                self.pool.publish(sequence.blocks[index], sequence.digest(index, self.block_size))
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
+            self._runner.release(sequence.id)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.reusable = [], 0, 0
-        sequence.runner_state.clear()
+        sequence.blocks = []
+        sequence.num_computed_tokens = 0
+        sequence.num_prefix_tokens = 0
 
     def preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        insort(self.waiting, sequence, key=_ARRIVAL)
+        insort(self.waiting, sequence, key=_BY_ARRIVAL)
 
-    def _divide(self, prompts: list[Sequence], budget: int, allowance: int) -> dict[Sequence, int]:
+    def _ready_prompts(self) -> list[Sequence]:
+        """Those that are under way and those that could start, oldest first."""
+        begun = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
+        if len(self.running) >= self.max_batch:
+            return begun
+        ready = []
+        for sequence in self.waiting:
+            self._look_up_prefix(sequence)
+            if not begun or not self._awaits_prefix(sequence, begun[0]):
+                ready.append(sequence)
+        return sorted(begun + ready, key=_BY_ARRIVAL)
+
+    def _divide(
+        self, prompts: list[Sequence], budget: int, long_prompt_budget: int
+    ) -> dict[Sequence, int]:
         """The oldest prompt gets a quarter, so that none starves, and then each has its turn.
 
         A prompt is admitted only at its turn, when what it shares with earlier ones is cached.
         """
         counts: dict[Sequence, int] = {}
         while prompts and budget > 0:
-            sequence = _next_in_turn(prompts) if counts else prompts[0]
+            is_first_turn = not counts
+            sequence = prompts[0] if is_first_turn else _next_in_turn(prompts)
             if not sequence.blocks and not self._admit(sequence):
                 prompts = [other for other in prompts if other.blocks]
                 continue
-            room = min(budget, allowance) if _is_long(sequence) else budget
-            if counts:
-                prompts.remove(sequence)
+            room = min(budget, long_prompt_budget) if _is_long(sequence) else budget
+            if is_first_turn:
+                room = ceil_div(room, 4)
             else:
-                room = -(-room // 4)
+                prompts.remove(sequence)
             given = counts.get(sequence, 0)
-            most = min(sequence.pending, sequence.unread + _MAX_SCORED_ROWS - sequence.computed)
-            if count := min(room, most - given):
+            count = min(room, _longest_chunk(sequence) - given)
+            if count:
                 counts[sequence] = given + count
             budget -= count
-            allowance -= count * _is_long(sequence)
-            if allowance <= 0:
+            if _is_long(sequence):
+                long_prompt_budget -= count
+            if long_prompt_budget <= 0:
                 prompts = [other for other in prompts if not _is_long(other)]
         return counts
 
-    def _look_up_prefix(self, sequence: Sequence) -> None:
-        size = self.block_size
-        while sequence.reusable + size <= sequence.unread and self.pool.is_published(
-            sequence.digest(sequence.reusable // size, size)
-        ):
-            sequence.reusable += size
+    def _reusable_blocks(self, sequence: Sequence) -> int:
+        """How many may come from the prefix cache, which holds no logits."""
+        return sequence.next_logits_position // self.block_size
 
-    def _follows(self, sequence: Sequence, leader: Sequence) -> bool:
+    def _look_up_prefix(self, sequence: Sequence) -> None:
+        found = sequence.num_prefix_tokens // self.block_size
+        for index in range(found, self._reusable_blocks(sequence)):
+            if not self.pool.is_published(sequence.digest(index, self.block_size)):
+                break
+            sequence.num_prefix_tokens += self.block_size
+
+    def _awaits_prefix(self, sequence: Sequence, leader: Sequence) -> bool:
         """Whether an older prompt is about to compute the very block that `sequence` needs next."""
-        size, index = self.block_size, sequence.reusable // self.block_size
+        size = self.block_size
+        index = sequence.num_prefix_tokens // size
         return (
-            self._share
-            and leader.arrival < sequence.arrival
-            and leader.computed // size == index
-            and (index + 1) * size <= min(sequence.unread, len(leader.tokens))
+            self._reuses_prefixes
+            and leader.id < sequence.id
+            and index == leader.num_computed_tokens // size
+            and index < len(leader.tokens) // size
+            and index < self._reusable_blocks(sequence)
             and leader.digest(index, size) == sequence.digest(index, size)
         )
 
@@ -123,49 +151,67 @@ class Scheduler:
         if len(self.running) >= self.max_batch:
             return False
         size = self.block_size
+        prefix = (sequence.digest(index, size) for index in range(self._reusable_blocks(sequence)))
         # Blocks for the whole prompt, so that no prefill is begun only to be preempted.
-        prefix = (sequence.digest(index, size) for index in range(sequence.unread // size))
-        acquired = self.pool.acquire(self._blocks_needed(sequence), prefix)
-        if acquired is None:
+        allocation = self.pool.acquire(ceil_div(len(sequence.tokens), size), prefix)
+        if allocation is None:
             return False
-        sequence.blocks = acquired[0]
-        sequence.computed = sequence.reusable = acquired[1] * size
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+        reused_tokens = allocation.num_reused * size
+        sequence.blocks = allocation.blocks
+        sequence.num_computed_tokens = reused_tokens
+        sequence.num_prefix_tokens = reused_tokens
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = min(reused_tokens, sequence.num_prompt_tokens)
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_ARRIVAL)
+        insort(self.running, sequence, key=_BY_ARRIVAL)
         return True
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Give `sequence` its blocks, preempting the youngest; False if that was itself."""
-        while (missing := self._blocks_needed(sequence) - len(sequence.blocks)) > 0:
-            if acquired := self.pool.acquire(missing):
-                sequence.blocks += acquired[0]
-                continue
+        while not self._grow(sequence, len(sequence.tokens)):
             youngest = self.running[-1]
             self.preempt(youngest)
             if youngest is sequence:
                 return False
         return True
 
-    def _blocks_needed(self, sequence: Sequence, more: int = 0) -> int:
-        return -(-(len(sequence.tokens) + more) // self.block_size)
+    def _grow(self, sequence: Sequence, length: int) -> bool:
+        """Give it blocks for `length` tokens, if that many are free."""
+        missing = ceil_div(length, self.block_size) - len(sequence.blocks)
+        if missing <= 0:
+            return True
+        allocation = self.pool.acquire(missing)
+        if allocation:
+            sequence.blocks += allocation.blocks
+        return allocation is not None
 
 
 def _is_long(sequence: Sequence) -> bool:
-    return len(sequence.tokens) - sequence.reusable > _LONG_PROMPT
+    return len(sequence.tokens) - sequence.num_prefix_tokens > _LONG_PROMPT
 
 
 def _next_in_turn(prompts: list[Sequence]) -> Sequence:
     """The oldest, except that a prompt overtakes one with twice as much left."""
     chosen = prompts[0]
     for sequence in prompts:
-        if 2 * sequence.pending <= chosen.pending:
+        if 2 * sequence.num_pending_tokens <= chosen.num_pending_tokens:
             chosen = sequence
     return chosen
 
 
+def _longest_chunk(sequence: Sequence) -> int:
+    without_logits = sequence.next_logits_position - sequence.num_computed_tokens
+    return min(sequence.num_pending_tokens, without_logits + _MAX_SCORED_ROWS)
+
+
 def _next_chunk(sequence: Sequence, count: int) -> Chunk:
-    start, end = sequence.computed, sequence.computed + count
-    tokens, logits = sequence.tokens[start:end], max(0, end - sequence.unread)
-    return Chunk(tokens, start, sequence.blocks, logits, sequence.job, sequence.runner_state)
+    start = sequence.num_computed_tokens
+    end = start + count
+    return Chunk(
+        tokens=sequence.tokens[start:end],
+        start=start,
+        blocks=sequence.blocks,
+        num_logits=max(0, end - sequence.next_logits_position),
+        job=sequence.job,
+        sequence_id=sequence.id,
+    )

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from array import array
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from serve_app.types import Job, Progress
 
@@ -12,40 +12,51 @@ if TYPE_CHECKING:  # the engine also runs where llguidance is not installed
 
 
 class Sequence:
+    """A job's tokens so far, the KV blocks that hold them, and what it has yet to report."""
+
     def __init__(self, job: Job, max_context: int, grammar: "Grammar | None" = None) -> None:
-        self.job, self.sampling, self.grammar = job, job.sampling, grammar
-        self.runner_state: dict[str, Any] = {}
+        self.job = job
+        self.sampling = job.sampling
+        self.grammar = grammar
+        self.id = 0  # set by the scheduler; a lower one arrived earlier
         self.tokens = array("i", [*job.prompt, *job.generated])
-        self.prompt_length = len(job.prompt)
-        wanted = max_context if job.sampling.max_tokens is None else job.sampling.max_tokens
-        self.max_length = min(max_context, self.prompt_length + wanted)
+        self.num_prompt_tokens = len(job.prompt)
+        max_tokens = 0 if job.task == "score" else job.sampling.max_tokens
+        wanted_length = max_context if max_tokens is None else len(job.prompt) + max_tokens
+        self.max_length = min(max_context, wanted_length)
         self.stop_tokens = frozenset(job.sampling.stop_token_ids)
         self.blocks: list[int] = []
-        self.computed = 0  # tokens whose keys and values are in `blocks`
-        self.reusable = 0  # tokens found in the prefix cache, while waiting or when last admitted
-        self.arrival = 0  # its place among the scheduler's sequences
-        self.cached_tokens: int | None = None  # of the prompt, when first admitted
-        # The first position whose logits nobody has seen yet.
-        scoring = job.sampling.score_prompt and not job.generated
-        self.unread = 0 if scoring else len(self.tokens) - 1
+        self.num_computed_tokens = 0  # those whose keys and values are in `blocks`
+        self.num_prefix_tokens = 0  # found in the prefix cache, while waiting or when last admitted
+        self.num_cached_tokens: int | None = None  # of the prompt, when first admitted
+        scores_prompt = job.sampling.score_prompt and not job.generated
+        # The first position whose logits are still needed.
+        self.next_logits_position = 0 if scores_prompt else len(self.tokens) - 1
         self.progress = Progress()  # not yet reported
-        self.failure: Exception | None = None  # the cause of an error that clients are not told
         self._digests: list[bytes] = []
         self._salt = repr((job.adapter, job.tenant)).encode()
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+    def num_generated_tokens(self) -> int:
+        return len(self.tokens) - self.num_prompt_tokens
 
     @property
-    def pending(self) -> int:
-        """How many tokens must be computed before it can have a new one."""
-        return len(self.tokens) - max(self.computed, self.reusable)
+    def num_pending_tokens(self) -> int:
+        """How many must be computed before it can have a new one."""
+        return len(self.tokens) - max(self.num_computed_tokens, self.num_prefix_tokens)
 
     @property
-    def streaming(self) -> bool:
+    def is_decoding(self) -> bool:
         """Whether its answer is under way, and one more row gives its next token."""
-        return self.computed == len(self.tokens) - 1 >= self.prompt_length
+        return self.num_generated_tokens > 0 and self.num_computed_tokens == len(self.tokens) - 1
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.tokens) >= self.max_length
+
+    @property
+    def has_prompt_to_score(self) -> bool:
+        return self.next_logits_position < len(self.tokens) - 1
 
     def digest(self, index: int, block_size: int) -> bytes:
         """Names the tokens up to the end of block `index`."""
@@ -64,18 +75,21 @@ class Sequence:
             self.progress.error = self.grammar.error
         if token in self.stop_tokens or (self.grammar and self.grammar.complete):
             self.progress.finish_reason = "stop"
-        elif len(self.tokens) >= self.max_length:
+        elif self.is_full:
             self.progress.finish_reason = "length"
 
-    def supposing(self, token: int) -> "Sequence | None":
-        """A copy for the sampler, with `token` next. None if nothing could follow that."""
-        future = copy.copy(self)
-        future.tokens, future.progress = self.tokens[:], Progress()
-        future.grammar = self.grammar and self.grammar.fork()
-        future.append(token)
-        return None if future.progress.is_last else future
+    def fork(self, draft_token: int) -> "Sequence | None":
+        """A copy for the sampler, with `draft_token` next. None if nothing could follow that."""
+        fork = copy.copy(self)
+        fork.tokens = self.tokens[:]
+        fork.progress = Progress()
+        fork.grammar = self.grammar and self.grammar.fork()
+        fork.append(draft_token)
+        return None if fork.progress.is_last else fork
 
     def report(self) -> Progress:
-        progress, self.progress = self.progress, Progress()
-        progress.cached_tokens = self.cached_tokens or 0
+        """Take what it has produced since the last report."""
+        progress = self.progress
+        progress.cached_tokens = self.num_cached_tokens or 0
+        self.progress = Progress()
         return progress

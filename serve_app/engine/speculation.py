@@ -1,8 +1,8 @@
-"""Speculative decoding: how many guessed tokens a step checks, and whose.
+"""Speculative decoding: how many draft tokens a step verifies, and whose.
 
-Each guess is one more row, from which the sampler draws as if the guesses before it were true. A
-draw depends only on (seed, position), so the rows up to the first wrong guess give exactly the
-tokens that as many steps would have given.
+Each draft token is one more row, from which the sampler draws as if the draft up to there were
+right. A draw depends only on (seed, position), so the rows up to the first wrong draft token give
+exactly the tokens that as many steps would have given.
 """
 
 from collections import Counter
@@ -12,33 +12,35 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from serve_app.engine.sequence import Sequence
 
-# For each sequence, what it would be after one guess, after two, and so on.
+# For each sequence, its fork after one draft token, after two, and so on.
 Drafts: TypeAlias = dict[Sequence, list[Sequence]]
 
-LONGEST_DRAFT = 11
+MAX_DRAFT_TOKENS = 11
 
 
 class RowCosts(NamedTuple):
     """What one more row adds to a step, as a share of the time of a step with one row."""
 
-    cheap_rows: int  # up to here a step mostly waits for its weights
-    cheap: float
-    dear: float
-    most_rows: int  # with this many, a batch is full
+    memory_bound_rows: int  # up to here a step mostly waits for its weights
+    memory_bound: float
+    compute_bound: float
+    max_rows: int  # with this many, a batch is full
 
     def of_step(self, rows: int) -> float:
-        cheap_rows = min(rows, self.cheap_rows)
-        return 1 + (cheap_rows - 1) * self.cheap + (rows - cheap_rows) * self.dear
+        first_rows = min(rows, self.memory_bound_rows)
+        return 1 + (first_rows - 1) * self.memory_bound + (rows - first_rows) * self.compute_bound
 
 
 class Drafter(Protocol):
-    cost: float  # of a guess, as a share of what the model takes for a token
+    """Proposes a sequence's next tokens more cheaply than the model computes them."""
 
-    def chances(self, sequence: Sequence) -> list[float]:
-        """For each guess that it could make now, how likely that is if those before are right."""
+    cost: float  # of a draft token, as a share of what the model takes for a token
+
+    def acceptance_rates(self, sequence: Sequence) -> list[float]:
+        """For each token that it could propose now, its chance if those before are right."""
         ...
 
-    def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Up to so many next tokens for each sequence."""
         ...
 
@@ -46,43 +48,56 @@ class Drafter(Protocol):
 
 
 class Speculator:
+    """Asks a drafter for just those tokens that are likely to repay their rows."""
+
     def __init__(self, drafter: Drafter, costs: RowCosts) -> None:
-        self.drafter, self._costs = drafter, costs
+        self.drafter = drafter
+        self._costs = costs
 
-    def draft(self, streams: list[Sequence], room: int) -> Drafts:
+    def draft(self, sequences: list[Sequence], room: int) -> Drafts:
         """Drafts of at most `room` tokens in all."""
-        room = min(room, self._costs.most_rows - len(streams))
-        if room <= 0 or not (counts := self._worthwhile(streams, room)):
+        room = min(room, self._costs.max_rows - len(sequences))
+        if room <= 0:
             return {}
-        guesses = self.drafter.guess(counts)
-        return {sequence: _futures(sequence, tokens) for sequence, tokens in guesses.items()}
+        counts = self._draft_lengths(sequences, room)
+        if not counts:
+            return {}
+        proposals = self.drafter.propose(counts)
+        return {sequence: _forks(sequence, tokens) for sequence, tokens in proposals.items()}
 
-    def _worthwhile(self, streams: list[Sequence], room: int) -> dict[Sequence, int]:
-        """Take the likeliest guesses, as many as give the most tokens for the time."""
-        offers = [
+    def _draft_lengths(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
+        """Take the likeliest draft tokens, as many as give the most tokens for the time."""
+        candidates = [
             (chance, sequence)
-            for sequence in streams
-            for chance in accumulate(self.drafter.chances(sequence), mul)
+            for sequence in sequences
+            for chance in accumulate(self.drafter.acceptance_rates(sequence), mul)
         ]
-        offers.sort(key=itemgetter(0), reverse=True)
+        candidates.sort(key=itemgetter(0), reverse=True)
         counts: Counter[Sequence] = Counter()
-        tokens, rows = float(len(streams)), len(streams)
-        best, best_speed = {}, tokens / self._costs.of_step(rows)
-        for chance, sequence in offers[:room]:
+        rows = len(sequences)
+        expected_tokens = float(rows)
+        best: dict[Sequence, int] = {}
+        best_speed = expected_tokens / self._costs.of_step(rows)
+        for chance, sequence in candidates[:room]:
             counts[sequence] += 1
-            tokens, rows = tokens + chance, rows + 1
-            # A drafter that is a model takes a step for each guess of the longest draft.
+            rows += 1
+            expected_tokens += chance
+            # A drafter that is a model takes a step for each token of the longest draft.
             depth = max(counts.values())
             drafting = self.drafter.cost * depth * self._costs.of_step(len(counts))
-            if (speed := tokens / (self._costs.of_step(rows) + drafting)) > best_speed:
-                best, best_speed = dict(counts), speed
+            speed = expected_tokens / (self._costs.of_step(rows) + drafting)
+            if speed > best_speed:
+                best = dict(counts)
+                best_speed = speed
         return best
 
 
-def _futures(sequence: Sequence, tokens: list[int]) -> list[Sequence]:
-    futures = [sequence]
-    for token in tokens:
-        if not (future := futures[-1].supposing(token)):
+def _forks(sequence: Sequence, draft_tokens: list[int]) -> list[Sequence]:
+    forks = []
+    for token in draft_tokens:
+        fork = sequence.fork(token)
+        if fork is None:
             break
-        futures.append(future)
-    return futures[1:]
+        forks.append(fork)
+        sequence = fork
+    return forks

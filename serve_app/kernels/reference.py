@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from serve_app.arithmetic import ceil_div
+
 _PIECE = 1 << 24  # weights that are unpacked at once
 
 
@@ -27,9 +29,10 @@ class Layout(NamedTuple):
 
 
 class PackedWeight(NamedTuple):
-    """weight[output, order[i]] = scales[g, output] * (code[i, output] - zeros[g, output]).
+    """A quantized matrix. Each word holds consecutive codes from its low bits up, as in GPTQ.
 
-    Here g = i // group. Each word holds consecutive codes from its low bits up, as in GPTQ.
+    weight[output, order[i]] = scales[g, output] * (code[i, output] - zeros[g, output]),
+    where g = i // group.
     """
 
     words: Tensor  # int32 [columns * bits / 32, outputs]; columns are a multiple of 32
@@ -50,7 +53,7 @@ def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: i
     parts = torch.split(query, [count for _, count in layout.spans])
     for table, (start, count), queries in zip(layout.tables, layout.spans, parts, strict=True):
         end = start + count
-        blocks = table[: -(-end // cache.shape[2])]
+        blocks = table[: ceil_div(end, cache.shape[2])]
         keys, values = cache[:, blocks].flatten(1, 2)[:, :end].transpose(1, 2)
         positions = torch.arange(end, device=query.device)
         distance = positions[start:, None] - positions

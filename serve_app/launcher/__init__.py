@@ -69,7 +69,7 @@ def _prepare(args: dict[str, Any]) -> Config:
     for spec in specs:
         with naming_model(spec.card.name):
             for model in filter(None, [spec, spec.draft]):
-                model.checkpoint.weights_folder(progress=True)
+                model.files.weights_folder(progress=True)
     return config
 
 

@@ -15,14 +15,16 @@ from safetensors.torch import save_file
 
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
+from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError, first_line
-from serve_app.quantizing.blocks import find_blocks, quantize_blocks
+from serve_app.planning.machine import available_memory, usable_cores
+from serve_app.planning.memory import check_weights_fit, weight_bytes
+from serve_app.quantizing.layers import decoder_layers, quantize_layers
 from serve_app.quantizing.perplexity import perplexity
 from serve_app.quantizing.solver import DAMPING, enter_auto_gptq
-from serve_app.runners.budget import available_memory, check_weights_fit
-from serve_app.runners.source import Source
 from serve_app.text.encoder import Encoder
-from serve_app.weights.checkpoint import read_json
+from serve_app.weights.files import read_json
+from serve_app.weights.folder import FolderCheckpoint
 
 _PASSAGE_TOKENS, _HELD_OUT_EVERY = 512, 8
 _COPIED = (".json", ".txt", ".jinja", ".model", ".md", "")
@@ -39,24 +41,28 @@ def quantize_checkpoint(
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise SetupError(f"{out} exists already; name a new folder")
     enter_auto_gptq()
-    text, spec = _read_text(calibration), describe(ModelConfig(source=name))
-    source = Source.open(spec)
-    if source.gptq or spec.card.encoder_decoder or spec.sees_images:
+    text = _read_text(calibration)
+    spec = describe(ModelConfig(source=name))
+    folder = spec.files.weights_folder()
+    original = FolderCheckpoint(folder, spec.config_json)
+    if original.quantized_modules or spec.card.encoder_decoder or spec.sees_images:
         raise SetupError(f"{name} must be a text-only decoder with float weights")
-    check_weights_fit(ModelConfig(source=name, dtype="float32"), source.tensors, available_memory())
+    widened = EngineConfig(name, dtype="float32")
+    needed = weight_bytes(widened, spec.config_json, original.tensors.headers)
+    check_weights_fit(widened, needed, available_memory())
     Encoder(spec)  # names a missing or broken tokenizer
     length = min(_PASSAGE_TOKENS, spec.card.max_context)
-    passages, held_out = _passages(source.folder, text, length, most_tokens)
-    before = perplexity(spec.config, held_out)
+    passages, held_out = _passages(folder, text, length, most_tokens)
+    before = perplexity(spec.engine_config, held_out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # Beside `out`, so that one rename makes all of it appear.
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-            draft = Path(scratch, "checkpoint")
-            draft.mkdir()
-            _write(draft, source, _solve(source, passages, bits, group_size), bits, group_size)
-            after = perplexity(ModelConfig(source=str(draft)), held_out)
-            draft.replace(out)
+            unfinished = Path(scratch, "checkpoint")
+            unfinished.mkdir()
+            _write(unfinished, folder, _solve(folder, passages, bits, group_size), bits, group_size)
+            after = perplexity(EngineConfig(str(unfinished), name=str(unfinished)), held_out)
+            unfinished.replace(out)
     except OSError as error:
         raise SetupError(f"cannot write {out}: {first_line(error)}") from None
     return before, after
@@ -89,14 +95,14 @@ def _passages(
 
 
 def _solve(
-    source: Source, passages: list[list[int]], bits: int, group_size: int
+    original: Path, passages: list[list[int]], bits: int, group_size: int
 ) -> dict[str, torch.Tensor]:
     transformers.utils.logging.disable_progress_bar()
-    torch.set_num_threads(source.team.size)
-    model = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
-    blocks = quantize_blocks(model, passages, bits, group_size)
-    shown = track(blocks, "Quantizing", len(find_blocks(model)), console=Console(stderr=True))
-    packed = {name: tensors for block in shown for name, tensors in block.items()}
+    torch.set_num_threads(usable_cores())
+    model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    layers = quantize_layers(model, passages, bits, group_size)
+    shown = track(layers, "Quantizing", len(decoder_layers(model)), console=Console(stderr=True))
+    packed = {name: tensors for layer in shown for name, tensors in layer.items()}
     if not packed:
         raise SetupError("it has no linear layer whose sizes are multiples of 32")
     # Tied weights are written once, as transformers does.
@@ -114,9 +120,9 @@ def _solve(
 
 
 def _write(
-    folder: Path, source: Source, state: dict[str, torch.Tensor], bits: int, group_size: int
+    folder: Path, original: Path, state: dict[str, torch.Tensor], bits: int, group_size: int
 ) -> None:
-    for path in source.folder.iterdir():
+    for path in original.iterdir():
         if path.is_file() and path.suffix in _COPIED and not path.name.endswith(".index.json"):
             shutil.copyfile(path, folder / path.name)
     save_file(state, folder / "model.safetensors", {"format": "pt"})

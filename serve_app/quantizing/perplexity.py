@@ -4,16 +4,16 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from serve_app.catalog import describe
-from serve_app.config import ModelConfig
-from serve_app.runners.loading import load_engine
+from serve_app.assemble import load_engine
+from serve_app.description import describe_model
+from serve_app.engine.config import EngineConfig
 from serve_app.types import Job, SamplingParams
 
 
-def perplexity(config: ModelConfig, passages: Sequence[Sequence[int]]) -> float:
-    engine = load_engine(describe(config))
-    scoring = SamplingParams(max_tokens=0, logprobs=0, score_prompt=True)
-    sequences = [engine.add(Job(tokens, scoring)) for tokens in passages]
+def perplexity(config: EngineConfig, passages: Sequence[Sequence[int]]) -> float:
+    engine = load_engine(describe_model(config))
+    scoring = SamplingParams(logprobs=0, score_prompt=True)
+    sequences = [engine.add(Job(tokens, scoring, task="score")) for tokens in passages]
     while not engine.idle:
         engine.step()
     scores = [score for sequence in sequences for score in sequence.progress.prompt_scores]

@@ -1,1 +1,1 @@
-"""Runners compute logits. They are the only code that knows what a model is made of."""
+"""What the engine runs: a family on a backend, or else a model of transformers."""

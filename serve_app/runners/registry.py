@@ -1,40 +1,50 @@
-"""Which runner serves a model."""
+"""The runners that there are, and those that a model's config allows."""
 
+import logging
 import pkgutil
 from collections.abc import Mapping
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING
 
-from serve_app.errors import SetupError, first_line
+from serve_app.engine.config import EngineConfig
+from serve_app.errors import SetupError, UnsupportedError, first_line
 
-if TYPE_CHECKING:  # the engine also runs where pydantic is not installed
-    from serve_app.config import ModelConfig
+logger = logging.getLogger(__name__)
 
-# Fastest first. Named, not imported, since the last two bring torch with them.
-BUILT_IN = {
-    "fused": "serve_app.runners.fused.runner:FusedRunner",
-    "paged": "serve_app.runners.paged.runner:PagedRunner",
-    "generic": "serve_app.runners.generic.runner:GenericRunner",
-}
+# Named, not imported, since they bring Numba or torch with them.
+FUSED = "serve_app.runners.native:FusedRunner"
+FUSED_GPU = "serve_app.runners.native:FusedGpuRunner"
+PAGED = "serve_app.runners.hf.paged:PagedRunner"
+GENERIC = "serve_app.runners.hf.generic:GenericRunner"
+BUILT_IN = {"fused": FUSED, "fused-gpu": FUSED_GPU, "paged": PAGED, "generic": GENERIC}
 
 
-def candidates(model: "ModelConfig", registered: Mapping[str, str]) -> list[str]:
+def candidates(config: EngineConfig, registered: Mapping[str, str]) -> list[str]:
     """The runners to try, in order. Of the texts that the model's name has, the longest wins."""
-    if model.runner:
-        if model.runner.lower() in BUILT_IN:
-            return [BUILT_IN[model.runner.lower()]]
-        if ":" not in model.runner:
+    if config.runner:
+        if config.runner.lower() in BUILT_IN:
+            return [BUILT_IN[config.runner.lower()]]
+        if ":" not in config.runner:
             known = ", ".join(BUILT_IN)
-            raise SetupError(f"runner {model.runner!r} is not {known} or a module:Class")
-        return [model.runner]
+            raise SetupError(f"runner {config.runner!r} is not {known} or a module:Class")
+        return [config.runner]
     installed = {entry.name: entry.value for entry in entry_points(group="tokenray.runners")}
+    names = f"{config.name}\n{config.source}".lower()
     for classes in (registered, installed):
-        texts = [
-            text for text in classes if text.lower() in f"{model.name}\n{model.source}".lower()
-        ]
-        if texts:
+        if texts := [text for text in classes if text.lower() in names]:
             return [classes[max(texts, key=len)]]
-    return list(BUILT_IN.values())
+    return [FUSED if config.device == "cpu" else FUSED_GPU, PAGED, GENERIC]
+
+
+def runner_name(path: str) -> str:
+    """As the `runner` key has it."""
+    return next((name for name, built_in in BUILT_IN.items() if built_in == path), path)
+
+
+def refusal(model: str, path: str, reason: UnsupportedError) -> SetupError:
+    """Log why a runner steps aside. Returns the error to raise if no other takes its place."""
+    message = f"the {runner_name(path)} runner cannot serve it: {reason}"
+    logger.info("%s: %s", model, message)
+    return SetupError(message)
 
 
 def import_runner(path: str) -> type:

@@ -12,7 +12,7 @@ from serve_app.text.chat import ChatEncoder, parts
 from serve_app.text.grammars import constraint_grammar
 from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
 from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
-from serve_app.weights.checkpoint import read_json
+from serve_app.weights.files import read_json
 
 
 class Encoder:

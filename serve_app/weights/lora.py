@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.errors import SetupError
-from serve_app.weights.checkpoint import read_json
+from serve_app.weights.files import read_json
 from serve_app.weights.tensors import Tensors
 
 _MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
@@ -24,7 +24,7 @@ _ADVICE = "merge it into the model with PEFT, and serve the result"
 
 
 class LowRank(NamedTuple):
-    """A module's output gains `x @ down.T @ up.T`."""
+    """One module's pair of LoRA matrices. Its output gains `x @ down.T @ up.T`."""
 
     down: NDArray[np.float32]  # [rank, inputs]
     up: NDArray[np.float32]  # [outputs, rank], scaled

@@ -1,11 +1,12 @@
 """Reading a checkpoint's tensors as NumPy arrays, a piece at a time."""
 
 import math
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
@@ -13,61 +14,63 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from serve_app.errors import SetupError, first_line
-from serve_app.weights.checkpoint import read_json
+from serve_app.weights.files import read_json
 
 _SUFFIXES = (".safetensors", ".bin", ".pt")
 _USUAL_NAMES = ("model", "pytorch_model")
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
-class Entry(NamedTuple):
-    path: Path
+class Header(NamedTuple):
+    """What is known of a tensor without reading it."""
+
     shape: tuple[int, ...]
+    bits: int  # of each number
     float_type: np.dtype[Any] | None  # None for integers, and floats that no kernel reads
+
+    @classmethod
+    def of_safetensors(cls, shape: Sequence[int], dtype: str) -> Self:
+        width = re.search(r"\d+", dtype)  # all types but BOOL have it in their name
+        float_type = np.dtype(_FLOATS[dtype]) if dtype in _FLOATS else None
+        return cls(tuple(shape), int(width[0]) if width else 8, float_type)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Tensors:
+    """The tensors of a folder's weight files, by name."""
+
     def __init__(self, folder: Path, base_name: str | None = None) -> None:
-        self.folder, self.files = folder, _weight_files(folder, base_name)
-        self._entries: dict[str, Entry] = {}
+        self.folder = folder
+        self.files = _weight_files(folder, base_name)
+        self.headers: dict[str, Header] = {}
+        self._paths: dict[str, Path] = {}
         self._unpickled: dict[str, NDArray[Any]] = {}
         for path in self.files:
-            if path.suffix == ".safetensors":
-                self._index_safetensors(path)
-            else:
-                self._index_pickle(path)
+            is_safetensors = path.suffix == ".safetensors"
+            headers = _safetensors_headers(path) if is_safetensors else self._unpickle(path)
+            self.headers |= headers
+            self._paths |= dict.fromkeys(headers, path)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self.headers
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.headers)
 
-    def __getitem__(self, name: str) -> Entry:
-        if name not in self._entries:
+    def __getitem__(self, name: str) -> Header:
+        if name not in self.headers:
             raise SetupError(f"the weights in {self.folder} lack {name}")
-        return self._entries[name]
-
-    @property
-    def float_count(self) -> int:
-        return sum(
-            math.prod(entry.shape)
-            for entry in self._entries.values()
-            if entry.float_type is not None
-        )
-
-    @property
-    def float_bytes(self) -> int:
-        entries = self._entries.values()
-        return sum(
-            math.prod(e.shape) * e.float_type.itemsize for e in entries if e.float_type is not None
-        )
+        return self.headers[name]
 
     def read(
         self, name: str, shape: tuple[int, ...] | None = None, part: Any = None
     ) -> NDArray[Any]:
         """A tensor, which must have `shape`; or the `part` of it that some slices name."""
-        path, found, _ = self[name]
+        found = self[name].shape
+        path = self._paths[name]
         if shape is not None and found != shape:
             raise SetupError(
                 f"{name} in {path} has shape {list(found)}, but config.json implies {list(shape)}"
@@ -79,14 +82,7 @@ class Tensors:
             tensor: NDArray[Any] = file.get_slice(name)[part] if part else file.get_tensor(name)
             return tensor
 
-    def _index_safetensors(self, path: Path) -> None:
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                view = file.get_slice(name)
-                kind = _FLOATS.get(view.get_dtype())
-                self._entries[name] = Entry(path, tuple(view.get_shape()), kind and np.dtype(kind))
-
-    def _index_pickle(self, path: Path) -> None:
+    def _unpickle(self, path: Path) -> dict[str, Header]:
         import torch
 
         from serve_app.weights.arrays import to_numpy
@@ -97,9 +93,20 @@ class Tensors:
         except Exception:  # torch raises many kinds, and advises loading unsafely
             problem = "is missing, damaged or holds more than tensors; download it again"
             raise SetupError(f"{path} {problem}") from None
-        for name, array in arrays.items():
-            kind = array.dtype if array.dtype in _FLOATS.values() else None
-            self._entries[name], self._unpickled[name] = Entry(path, array.shape, kind), array
+        self._unpickled |= arrays
+        return {
+            name: Header(a.shape, 8 * a.itemsize, a.dtype if a.dtype in _FLOATS.values() else None)
+            for name, a in arrays.items()
+        }
+
+
+def _safetensors_headers(path: Path) -> dict[str, Header]:
+    with _opened(path) as file:
+        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return {
+            name: Header.of_safetensors(view.get_shape(), view.get_dtype())
+            for name, view in views.items()
+        }
 
 
 def _weight_files(folder: Path, base_name: str | None) -> list[Path]:

@@ -1,7 +1,7 @@
 import time
 from pathlib import Path
 
-from serve_app.runners.fused.runner import FusedRunner
+from serve_app.runners.native import FusedRunner
 
 
 class BrakedRunner(FusedRunner):

@@ -1,8 +1,7 @@
 import pytest
 
 from serve_app.engine.core import Engine
-from serve_app.engine.sampler import Sampler
-from tests.support.fake_runner import FakeRunner, continuation
+from tests.support.fake_runner import OWN_CACHES, PAGED, FakeRunner, continuation
 from tests.support.models import finish, job
 
 PROMPTS = [[1, 2, 3] * 4, [4], [5, 6], [7] * 9]
@@ -22,20 +21,20 @@ class Cramped(FakeRunner):
         return logits
 
 
-@pytest.mark.parametrize("shares_blocks", [True, False])
+@pytest.mark.parametrize("cache_spec", [PAGED, OWN_CACHES], ids=["paged", "own caches"])
 @pytest.mark.parametrize("most", [1, 3, 8])
-def test_steps_shrink_until_they_fit(most, shares_blocks, team):
-    runner = Cramped(lambda batch: sum(len(chunk.tokens) for chunk in batch) > most)
-    runner.shares_blocks = shares_blocks
-    engine = Engine(runner, Sampler(team), 4)
+def test_steps_shrink_until_they_fit(most, cache_spec):
+    runner = Cramped(lambda batch: len(batch.tokens) > most)
+    runner.cache_spec = cache_spec
+    engine = Engine(runner, 4)
     answers = finish(engine, *(job(prompt, max_tokens=9) for prompt in PROMPTS))
     assert [a.tokens for a in answers] == [continuation(prompt, 9) for prompt in PROMPTS]
     assert engine.scheduler.pool.held == 0
 
 
-def test_the_youngest_is_preempted_and_full_steps_come_back(team):
+def test_the_youngest_is_preempted_and_full_steps_come_back():
     runner = Cramped(lambda batch: len(runner.steps) == 1)
-    engine = Engine(runner, Sampler(team), 4)
+    engine = Engine(runner, 4)
     old, young = (engine.add(job(prompt, max_tokens=2)) for prompt in PROMPTS[:2])
     engine.step()
     assert (engine.scheduler.running, list(engine.scheduler.waiting)) == ([old], [young])
@@ -44,11 +43,11 @@ def test_the_youngest_is_preempted_and_full_steps_come_back(team):
     assert (runner.steps[1], runner.steps[-1]) == ([(0, 5), (0, 1)], [(0, 16)])
 
 
-@pytest.mark.parametrize("shares_blocks", [True, False])
-def test_only_a_sequence_that_cannot_fit_alone_fails(shares_blocks, team):
-    runner = Cramped(lambda batch: any(c.start + len(c.tokens) > 10 for c in batch))
-    runner.shares_blocks = shares_blocks
+@pytest.mark.parametrize("cache_spec", [PAGED, OWN_CACHES], ids=["paged", "own caches"])
+def test_only_a_sequence_that_cannot_fit_alone_fails(cache_spec):
+    runner = Cramped(lambda batch: batch.positions.max() >= 10)
+    runner.cache_spec = cache_spec
     jobs = (job(prompt, max_tokens=5) for prompt in PROMPTS[:2])
-    long, short = finish(Engine(runner, Sampler(team), 4), *jobs)
+    long, short = finish(Engine(runner, 4), *jobs)
     assert str(long.error) == "The model ran out of memory."
     assert short.tokens == continuation(PROMPTS[1], 5)

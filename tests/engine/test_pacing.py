@@ -3,9 +3,7 @@
 import pytest
 
 from serve_app.engine.core import Engine
-from serve_app.engine.sampler import Sampler
-from serve_app.kernels.cpu.team import Team
-from tests.support.fake_runner import FakeRunner
+from tests.support.fake_runner import FakeRunner, spans
 from tests.support.models import finish, job
 
 
@@ -19,17 +17,17 @@ class Costly(FakeRunner):
         self.step_s, self.token_s, self.times = step_s, token_s, []
 
     def forward(self, batch):
-        tokens = sum(len(chunk.tokens) * (1 + chunk.start / 2000) for chunk in batch)
+        tokens = sum(count * (1 + start / 2000) for start, count in spans(batch))
         self.times.append(self.step_s + tokens * self.token_s)
         return super().forward(batch)
 
 
 def make(streams=0, **costs):
     runner = Costly(**costs)
-    engine = Engine(runner, Sampler(Team(1)), 200, clock=lambda: sum(runner.times))
+    engine = Engine(runner, 200, clock=lambda: sum(runner.times))
     finish(engine, job([1], max_tokens=2))
     started = [engine.add(job([1, 1])) for _ in range(streams)]
-    while not all(sequence.generated > 1 for sequence in started):
+    while not all(sequence.num_generated_tokens > 1 for sequence in started):
         engine.step()
     return engine
 
@@ -37,7 +35,7 @@ def make(streams=0, **costs):
 def until_first_token(engine, *sequences):
     """The chunks and the seconds of each step until all have a token."""
     before = len(engine.runner.steps)
-    while not all(sequence.generated for sequence in sequences):
+    while not all(sequence.num_generated_tokens for sequence in sequences):
         engine.step()
     return engine.runner.steps[before:], engine.runner.times[before:]
 
@@ -100,7 +98,7 @@ def test_short_prompts_do_not_starve_a_long_one():
         for i in range(3):
             engine.add(job([step // 8, step % 8, i] + [3] * 97, max_tokens=1))
         engine.step()
-    assert long.generated
+    assert long.num_generated_tokens
 
 
 def test_prompts_that_arrive_together_compute_what_they_share_once():

@@ -7,24 +7,21 @@ from hypothesis import strategies as st
 from serve_app.engine.core import Engine
 from serve_app.engine.draft_model import ModelDrafter
 from serve_app.engine.ngrams import NgramDrafter, longest_match
-from serve_app.engine.sampler import Sampler
 from serve_app.engine.speculation import RowCosts, Speculator
-from serve_app.kernels.cpu.team import Team
 from tests.support.fake_runner import FakeRunner, Knowing, continuation, next_token
 from tests.support.models import finish, job
 
 FREE, CPU = RowCosts(64, 0, 0, 64), RowCosts(3, 0.1, 0.18, 16)
-SAMPLER = Sampler(Team(1))
 
 
 def make(drafter=None, costs=FREE, rule=next_token, max_batch=32, **sizes):
     runner = FakeRunner(**sizes)
     runner.next_token = rule
-    return Engine(runner, SAMPLER, max_batch, drafter and Speculator(drafter, costs))
+    return Engine(runner, max_batch, drafter and Speculator(drafter, costs))
 
 
 def draft_model(rule=next_token, cost=0.01, **sizes):
-    return ModelDrafter(make(rule=rule, **sizes).runner, SAMPLER, 8, cost)
+    return ModelDrafter(make(rule=rule, **sizes).runner, 8, cost)
 
 
 def mostly_right(context):
@@ -81,12 +78,12 @@ def test_nothing_changes_but_the_number_of_steps(jobs, kind, wrong_at, blocks, b
     assert "model" not in kind or drafter.scheduler.pool.held == 0
 
 
-def test_a_step_gives_the_right_guesses_and_one_more():
+def test_a_step_gives_the_right_draft_tokens_and_one_more():
     text = [1, 2, *continuation([1, 2], 12)]
     engine = make(Knowing([text], wrong_at={5}))
     finish(engine, job([1, 2], max_tokens=12))
     assert engine.runner.steps == [[(0, 2)], [(2, 7)], [(5, 7)], [(12, 1)]]
-    assert (engine.drafted, engine.accepted) == (12, 8)
+    assert (engine.num_draft_tokens, engine.num_accepted_tokens) == (12, 8)
 
 
 def test_drafts_preempt_nobody():
@@ -129,11 +126,11 @@ def test_a_full_batch_has_no_drafts(streams, drafts):
     assert any(size > 1 for chunks in full for _, size in chunks) == drafts
 
 
-def test_a_draft_model_guesses_sampled_tokens_and_computes_each_once():
+def test_a_draft_model_drafts_sampled_tokens_and_computes_each_once():
     drafter = draft_model()
     engine = make(drafter)
     finish(engine, job([1, 2], max_tokens=60, temperature=1.0, seed=5, presence_penalty=0.5))
-    assert engine.accepted == engine.drafted > 45
+    assert engine.num_accepted_tokens == engine.num_draft_tokens > 45
     chunks = [chunk for [chunk] in drafter.runner.steps]
     positions = [start + i for start, size in chunks for i in range(size)]
     assert positions == list(range(len(positions)))

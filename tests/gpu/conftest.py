@@ -3,14 +3,14 @@ import gc
 import pytest
 import torch
 
-from serve_app.runners.gpu import devices
+from serve_app.backends.torch import devices
 from tests.gpu.hardware import HAS_CUDA, CpuAsGpus
 
 
 @pytest.fixture
 def use_gpus(monkeypatch):
     """Call it with the devices that the next engines are to open."""
-    return lambda gpus: monkeypatch.setattr(devices, "open_gpus", lambda config: gpus)
+    return lambda gpus: monkeypatch.setattr(devices, "open_devices", lambda config: gpus)
 
 
 @pytest.fixture(autouse=True)

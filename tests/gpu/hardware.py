@@ -2,8 +2,8 @@
 
 import torch
 
-from serve_app.runners.gpu.devices import Gpus
-from serve_app.runners.gpu.plan import GIB
+from serve_app.backends.torch.devices import Devices
+from serve_app.planning.gpu_memory import GIB
 
 HAS_CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_CUDA else torch.device("cpu")
@@ -18,28 +18,23 @@ def worst_row_error(got, want):
     return ((got - want).norm(dim=1) / want.norm(dim=1)).max().item()
 
 
-class CpuAsGpus(Gpus):
+class CpuAsGpus(Devices):
     """All of the GPU path but the driver. A replay runs the work again, on the static buffers."""
 
     WEIGHTS, ACTIVATIONS = GIB // 2, GIB // 100
 
     def __init__(self, share=1.0, devices=("cpu",), has_triton=True, has_bfloat16=False):
         self.share, self.has_triton, self.has_bfloat16 = share, has_triton, has_bfloat16
-        self.devices = [torch.device(device) for device in devices]
+        self.all = [torch.device(device) for device in devices]
         self.totals = [int(1.32 * GIB)] * len(devices)
-        self.replays = 0
 
     def held(self):
-        return [self.WEIGHTS] * len(self.devices)
+        return [self.WEIGHTS] * len(self.all)
 
     def peak(self, work):
         if not self.has_triton:  # the largest step would take the interpreter minutes
             work()
-        return [self.WEIGHTS + self.ACTIVATIONS] * len(self.devices)
+        return [self.WEIGHTS + self.ACTIVATIONS] * len(self.all)
 
     def capture(self, work):
-        def replay():
-            self.replays += 1
-            work()
-
-        return replay
+        return work

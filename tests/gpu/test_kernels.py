@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-
-from serve_app.engine.runner import Chunk
-from serve_app.kernels import reference
 from serve_app.runners.cpu_cache import NO_WINDOW, AttentionShape
 from serve_app.runners.paged.gpu_cache import lay_out
+
+from serve_app.arithmetic import ceil_div
+from serve_app.engine.runner import Chunk
+from serve_app.kernels import reference
 from tests.gpu.hardware import BOUNDS, DEVICE, DTYPES, HAS_CUDA, worst_row_error
 
 cuda = pytest.importorskip("serve_app.kernels.cuda")
@@ -81,7 +82,7 @@ def test_gptq_product(bits, columns, outputs, group, act_order, rows, dtype, mon
         monkeypatch.setattr(reference, "_PIECE", 4096)
     codes = torch.randint(2**bits, (columns, outputs), device=DEVICE)
     groups = torch.arange(columns, device=DEVICE) // group
-    zeros = torch.randint(2**bits, (-(-columns // group), outputs), device=DEVICE)
+    zeros = torch.randint(2**bits, (ceil_div(columns, group), outputs), device=DEVICE)
     scales = (torch.rand(zeros.shape, device=DEVICE) / 2**bits).half()
     order = torch.randperm(columns, device=DEVICE) if act_order else None
     x, bias = (torch.randn(n, device=DEVICE).to(dtype) for n in ((rows, columns), outputs))

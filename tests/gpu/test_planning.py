@@ -4,15 +4,29 @@ import re
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
-from benchmarks.random_models import GROUP, random_model
+from benchmarks.random_models import GROUP, random_model, save_model
+from serve_app.assemble import open_model
+from serve_app.backends.torch.cache import PagedAttention, TorchCache, lay_out
+from serve_app.backends.torch.checks import probe_chunk
+from serve_app.backends.torch.ops import TorchOps
+from serve_app.backends.torch.weights import TorchWeights
+from serve_app.description import describe_model
+from serve_app.engine.batch import Batch
+from serve_app.engine.cache_spec import NO_WINDOW, AttentionShape, CacheSpec
+from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError
-from serve_app.runners.cpu_cache import AttentionShape
-from serve_app.runners.gpu.placement import find_layers, place_model, weight_bytes
-from serve_app.runners.gpu.plan import GIB, Usage, allocator_limit, count_blocks, place_layers
-from serve_app.runners.paged.attention import Pass
-from serve_app.runners.paged.checks import probe_chunk
-from serve_app.runners.paged.gpu_cache import GpuCache, lay_out
+from serve_app.models.graph import Graph
+from serve_app.models.registry import family_for
+from serve_app.planning.gpu_memory import (
+    GIB,
+    MemoryUse,
+    allocator_limit,
+    count_blocks,
+    place_layers,
+)
+from serve_app.runners.hf.placement import find_layers, place_model, weight_bytes
 from tests.gpu.hardware import CpuAsGpus
 
 CARD_24, CARD_80 = 24 * GIB, 80 * GIB
@@ -55,10 +69,11 @@ def test_llama_70b_on_two_24_gib_cards(llama):
     assert first <= 17.6 * GIB
     assert first < second <= 18.9 * GIB
     devices = [torch.device("cuda", place) for place in places]
-    blocks = GpuCache(AttentionShape(80, 64, 8, 128), devices, torch.float16).block_bytes
+    spec = CacheSpec.paged([(AttentionShape(64, 8, 128), NO_WINDOW)] * 80)
+    blocks = TorchCache(spec, devices, torch.float16).block_bytes
     assert blocks.total() == 16 * 320 << 10  # 320 KiB a token
     usage = [
-        Usage(allocator_limit(CARD_24, 2), weights, GIB // 2, block)
+        MemoryUse(allocator_limit(CARD_24, 2), weights, GIB // 2, block)
         for weights, block in zip(held, blocks.values(), strict=True)
     ]
     count = count_blocks(usage, None, 3)
@@ -99,7 +114,7 @@ def test_the_fraction_that_is_advised_is_the_least_that_fits(card, bigcode):
 
 def test_a_cache_takes_what_is_left_of_its_own_share(bigcode):
     weights, block = sum(bigcode[0]) + bigcode[1], 16 * 40 * 2 * 128 * 2
-    usage = Usage(allocator_limit(CARD_80, 0.4), weights, GIB, block)
+    usage = MemoryUse(allocator_limit(CARD_80, 0.4), weights, GIB, block)
     taken = weights + GIB + count_blocks([usage], None, 3) * block
     assert 0.35 * CARD_80 < taken < 0.4 * CARD_80 - GIB // 2
     assert count_blocks([usage], 2, 3) == 2 * GIB // block
@@ -110,13 +125,40 @@ def test_a_cache_takes_what_is_left_of_its_own_share(bigcode):
 
 
 def test_each_layer_attends_on_its_own_device():
-    shape, devices = AttentionShape(2, 2, 2, 8), [torch.device("cpu"), torch.device("meta")]
-    cache = GpuCache(shape, devices, torch.float32)
+    spec = CacheSpec.paged([(AttentionShape(2, 2, 8), NO_WINDOW)] * 2)
+    devices = [torch.device("cpu"), torch.device("meta")]
+    cache = TorchCache(spec, devices, torch.float32)
     cache.resize(1)
-    call = Pass(cache, lay_out([probe_chunk([1, 2])], shape, devices[0]))
-    for call.layer, device in enumerate(devices):
-        result = cache.attend(call, *torch.ones(3, 2, 2, 8, device=device), 1.0, 16)
-        assert result.device == call.step.tables.device == device
+    paged = PagedAttention(cache, lay_out(Batch.pack([probe_chunk([1, 2])]), spec, devices[0]))
+    for layer, device in enumerate(devices):
+        result = paged.attend(layer, *torch.ones(3, 2, 2, 8, device=device), 1.0, 16)
+        assert result.device == paged.layout.tables.device == device
+
+
+def test_a_familys_values_follow_its_layers_to_their_device_and_come_back(tmp_path):
+    class Crossing(TorchFunctionMode):
+        """A meta tensor has no values to copy back, so it comes back as zeros."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.to and args[0].is_meta and args[1] == torch.device("cpu"):
+                return torch.zeros(args[0].shape)
+            return function(*args, **kwargs or {})
+
+    save_model(random_model("llama-tiny", torch.float32, "cpu", num_hidden_layers=4), tmp_path)
+    description = describe_model(EngineConfig(str(tmp_path), device="cuda", gpu_share=2))
+    family = family_for(description.config_json)
+    graph, devices = Graph(family), CpuAsGpus(2, ["cpu", "meta"])
+    weights = TorchWeights(graph, open_model(description), devices, torch.float32)
+    assert [device.type for device in weights.layer_devices] == ["cpu"] * 2 + ["meta"] * 2
+    cache = TorchCache(graph.cache_spec, weights.layer_devices, torch.float32)
+    cache.resize(1)
+    layout = lay_out(Batch.pack([probe_chunk([1, 2])]), cache.spec, devices.all[0])
+    ops = TorchOps(
+        weights, torch.tensor([1, 2]), torch.tensor([1]), PagedAttention(cache, layout), {}
+    )
+    with Crossing():
+        logits = family.logits(ops, family.forward(ops))
+    assert (logits.shape, logits.device.type) == ((1, 331), "cpu")
 
 
 def test_inputs_follow_the_layers_to_their_device_and_the_result_comes_back():

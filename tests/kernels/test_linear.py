@@ -8,13 +8,13 @@ import pytest
 
 from serve_app.kernels.cpu import isa
 from serve_app.kernels.cpu.linear import linear
-from serve_app.kernels.cpu.matrix import BITS, FLOAT_TYPES, Format, Matrix
+from serve_app.kernels.cpu.matrix import BITS, FLOAT_TYPES, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.kernels.cpu.team import Team
 
 
-def packed(values, format, team, group=32):
-    matrix = Matrix(*values.shape, format, Arena(), group)
+def packed(values, number_type, team, group=32):
+    matrix = Matrix(*values.shape, number_type, Arena(), group)
     matrix.fill(0, values, team)
     return matrix
 
@@ -34,49 +34,51 @@ def error(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
-@pytest.mark.parametrize("format", FLOAT_TYPES)
-def test_float_product_matches_numpy(format, team):
-    weights, x, bias = random(70, 100).astype(FLOAT_TYPES[format]), random(29, 100), random(70)
-    matrix = packed(weights, format, team)
+@pytest.mark.parametrize("number_type", FLOAT_TYPES)
+def test_float_product_matches_numpy(number_type, team):
+    weights, x, bias = random(70, 100).astype(FLOAT_TYPES[number_type]), random(29, 100), random(70)
+    matrix = packed(weights, number_type, team)
     matrix.bias[:70] = bias
     assert error(multiply(matrix, x, team)[:, :70], x @ weights.astype(float).T + bias) < 1e-6
 
 
 @pytest.mark.parametrize("group", [32, 128])
-@pytest.mark.parametrize(("format", "rounding"), [(Format.INT8, 0.007), (Format.INT4, 0.11)])
-def test_quantized_product_matches_numpy(format, rounding, group, team):
+@pytest.mark.parametrize(
+    ("number_type", "rounding"), [(NumberType.INT8, 0.007), (NumberType.INT4, 0.11)]
+)
+def test_quantized_product_matches_numpy(number_type, rounding, group, team):
     weights, x = random(70, 200), random(29, 200)
-    matrix = packed(weights, format, team, group)
+    matrix = packed(weights, number_type, team, group)
     stored = matrix.read(np.arange(70))[:, :200]
     assert error(stored, weights) < rounding
     assert error(multiply(matrix, x, team)[:, :70], x @ stored.T) < 0.012
 
 
-@pytest.mark.parametrize("format", BITS)
-def test_extreme_codes_and_activations_do_not_overflow(format, team):
-    matrix = Matrix(32, 64, format, Arena())
+@pytest.mark.parametrize("number_type", BITS)
+def test_extreme_codes_and_activations_do_not_overflow(number_type, team):
+    matrix = Matrix(32, 64, number_type, Arena())
     matrix.weights[0], matrix.groups["scale"] = 0xFFFFFFFF, 1  # the second tile's codes are 0
-    matrix.groups["zero"][1] = 2 ** BITS[format] - 1
+    matrix.groups["zero"][1] = 2 ** BITS[number_type] - 1
     # Every way for the first eight of a block to be on or off, and the same repeated.
     patterns = (np.arange(1, 256)[:, None] >> np.arange(8) & 1).astype(np.float32)
     x = np.concatenate([np.tile(patterns, 8), np.pad(patterns, ((0, 0), (0, 56)))])
     x = np.concatenate([x, -x])
-    want = x.sum(1, keepdims=True) * np.repeat([1, -1], 16) * (2 ** BITS[format] - 1)
+    want = x.sum(1, keepdims=True) * np.repeat([1, -1], 16) * (2 ** BITS[number_type] - 1)
     np.testing.assert_allclose(multiply(matrix, x, team), want, rtol=0.02)
 
 
-@pytest.mark.parametrize("format", Format)
-def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(format, team):
-    matrix, x = packed(random(96, 160), format, team), random(27, 160)
+@pytest.mark.parametrize("number_type", NumberType)
+def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(number_type, team):
+    matrix, x = packed(random(96, 160), number_type, team), random(27, 160)
     together = multiply(matrix, x, Team(3))
     for count in (1, 2, 5, 13):
         assert np.array_equal(multiply(matrix, x[-count:], Team(1)), together[-count:])
 
 
-@pytest.mark.parametrize("format", BITS)
+@pytest.mark.parametrize("number_type", BITS)
 @pytest.mark.parametrize("value", [0, 1e-4, -3, 500])
-def test_constant_weights_survive_rounding(format, value, team):
-    matrix = packed(np.full((32, 32), value, np.float32), format, team)
+def test_constant_weights_survive_rounding(number_type, value, team):
+    matrix = packed(np.full((32, 32), value, np.float32), number_type, team)
     np.testing.assert_allclose(matrix.read(np.arange(32)), value, rtol=0.02)
 
 

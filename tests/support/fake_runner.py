@@ -2,7 +2,13 @@ import zlib
 
 import numpy as np
 
-VOCABULARY = 8
+from serve_app.backends.cpu.sampler import CpuSampler
+from serve_app.engine.cache_spec import CacheSpec
+from serve_app.kernels.cpu.team import Team
+
+VOCABULARY, BLOCK_SIZE = 8, 4
+PAGED = CacheSpec((), BLOCK_SIZE)
+OWN_CACHES = CacheSpec((), BLOCK_SIZE, can_reuse_prefix=False, can_undo_step=False)
 
 
 def next_token(context):
@@ -16,34 +22,39 @@ def continuation(prompt, count):
     return tokens[len(prompt) :]
 
 
+def spans(batch):
+    """Each sequence's first position, and its number of tokens."""
+    return [(int(batch.positions[rows.start]), len(rows)) for rows in batch.row_ranges]
+
+
 class FakeRunner:
     """Its cache holds the tokens themselves, and its answer hashes what it reads back from there.
 
     So a block that is shared, lost or overwritten wrongly changes the answer.
     """
 
-    name, device = "fake", "cpu"
-    block_size, shares_blocks = 4, True
+    name, device, adapter_names = "fake", "cpu", ()
+    cache_spec = PAGED
+    sampler = CpuSampler(Team(1))
     next_token = staticmethod(next_token)
 
     def __init__(self, block_count=64, max_step_tokens=16, max_context=64):
         self.block_count, self.max_context = block_count, max_context
         self.max_step_tokens = max_step_tokens
-        self.cache = np.full((block_count, self.block_size), 255, np.uint8)
-        self.steps = []  # the (start, length) of each chunk
+        self.cache = np.full((block_count, BLOCK_SIZE), 255, np.uint8)
+        self.steps = []  # the spans of each
 
     def forward(self, batch):
-        self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in batch])
-        for chunk in batch:
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                block, slot = divmod(position, self.block_size)
-                self.cache[chunk.blocks[block], slot] = token
+        self.steps.append(spans(batch))
+        self.cache.ravel()[batch.slots(BLOCK_SIZE)] = batch.tokens
         answers = []
-        for chunk in batch:
-            end = chunk.start + len(chunk.tokens)
-            context = self.cache[list(chunk.blocks)].ravel().tolist()
-            answers += [self.next_token(context[: n + 1]) for n in range(end - chunk.logits, end)]
+        for row in batch.logit_rows:
+            context = self.cache[batch.block_tables[batch.row_sequences[row]]].ravel()
+            answers.append(self.next_token(context[: batch.positions[row] + 1].tolist()))
         return np.eye(VOCABULARY, dtype=np.float32)[answers]
+
+    def release(self, sequence_id):
+        pass
 
 
 class Knowing:
@@ -54,10 +65,10 @@ class Knowing:
     def __init__(self, texts, wrong_at=()):
         self.texts, self.wrong_at = texts, wrong_at
 
-    def chances(self, sequence):
+    def acceptance_rates(self, sequence):
         return [0.99] * 6
 
-    def guess(self, counts):
+    def propose(self, counts):
         return {sequence: self._rest(sequence)[:count] for sequence, count in counts.items()}
 
     def forget(self, sequence):

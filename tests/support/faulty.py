@@ -2,7 +2,7 @@
 
 import time
 
-from serve_app.runners.fused.runner import FusedRunner
+from serve_app.runners.native import FusedRunner
 
 HANGING_PROMPT = [11, 12, 13]
 

@@ -9,12 +9,12 @@ from functools import partial
 import transformers
 import uvicorn
 
+from serve_app.assemble import load_engine
 from serve_app.config import Config
 from serve_app.engine.grammar import Grammar
 from serve_app.protocols.api import create_api
 from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints, wire
-from serve_app.runners.loading import load_engine
 from serve_app.service import Service
 from serve_app.text.encoder import Encoder
 from serve_app.text.vocabulary import Vocabulary, grammar_tokenizer

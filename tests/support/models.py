@@ -10,10 +10,11 @@ import transformers
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
+from serve_app.assemble import load_engine
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
-from serve_app.engine.runner import Chunk
-from serve_app.runners.loading import load_engine
+from serve_app.engine.batch import Batch, Chunk
+from serve_app.runners.hf.linear import UnpackingLinear
 from serve_app.types import Job, SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +33,7 @@ TINY = {
     "pad_token_id": 0,
     "tie_word_embeddings": False,  # or a random model only ever repeats its last token
 }
+PROMPTS = [np.random.default_rng(n).integers(3, 331, n).tolist() for n in (150, 5, 33)]
 
 
 def tiny_model(folder, family="llama", dtype=torch.float32, **overrides):
@@ -93,17 +95,18 @@ def finish(engine, *jobs):
     return [sequence.report() for sequence in sequences]
 
 
-def job(prompt, generated=(), adapter=None, encoder_decoder=False, **sampling):
+def job(prompt, generated=(), adapter=None, encoder_decoder=False, task="generate", **sampling):
     params = SamplingParams(**{"temperature": 0, "seed": 0} | sampling)
-    return Job(prompt, params, generated, adapter, encoder_decoder=encoder_decoder)
+    return Job(prompt, params, generated, adapter, encoder_decoder=encoder_decoder, task=task)
 
 
 def logits_in_chunks(runner, tokens, sizes=None, adapter=None):
-    blocks, start, rows, state = [9, 2, 7, 4, 0, 5, 1], 0, [], {}
+    blocks, start, rows = [9, 2, 7, 4, 0, 5, 1], 0, []
     for size in sizes or [len(tokens)]:
-        chunk = Chunk(tokens[start:][:size], start, blocks, size, job(tokens, (), adapter), state)
-        rows.append(runner.forward([chunk]).copy())
+        chunk = Chunk(tokens[start:][:size], start, blocks, size, job(tokens, (), adapter), -2)
+        rows.append(np.asarray(runner.forward(Batch.pack([chunk], runner.adapter_names))).copy())
         start += size
+    runner.release(-2)
     return np.concatenate(rows)
 
 
@@ -118,9 +121,20 @@ def greedy_reference(model, prompt, count, **options):
     return output[0, len(prompt) :].tolist()
 
 
+def check_greedy(model, engine):
+    """Three prompts together, one of them longer than a step."""
+    answers = finish(engine, *(job(prompt, max_tokens=12) for prompt in PROMPTS))
+    assert [a.tokens for a in answers] == [greedy_reference(model, p, 12) for p in PROMPTS]
+
+
 def gptq_expected(folder):
     expected = load_file(folder / "expected.safetensors")
     return expected["input_ids"][0].tolist(), expected["logits"][0]
+
+
+def unpacking(runner, matrix, outputs, inputs):
+    """In place of `TransformersRunner._wrap`, it gives a CPU a GPU's float activations."""
+    return UnpackingLinear(matrix, [outputs], inputs, runner.dtype)
 
 
 def adapt(model, folder, **settings):

@@ -1,4 +1,4 @@
-"""Linear layers: `stage` readies a row of input, and `multiply` applies a matrix to all rows."""
+"""Linear layers: `pack_input` readies a row, and `multiply` applies a matrix to all rows."""
 
 from typing import Any
 
@@ -11,43 +11,50 @@ from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES, address
 from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.jit import kernel, routine
-from serve_app.kernels.cpu.matrix import Format
+from serve_app.kernels.cpu.matrix import NumberType
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim
 from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
 Rows = tuple[int, int]  # an address, and the bytes from one row to the next
 
-_FLOAT_ROWS, _INTEGER_ROWS = HOST.float_rows, HOST.integer_rows
+_FLOAT_ROWS = HOST.float_rows
+_INTEGER_ROWS = HOST.integer_rows
 _INT8_IN_SHORTS = dot.sums_in_shorts(HOST, 8)
-_BLOCK_BYTES = (*[4 * BLOCK] * 3, dot.block_bytes(HOST, 8), dot.block_bytes(HOST, 4))  # by Format
+# Of 32 packed inputs, by the matrix's NumberType.
+_BLOCK_BYTES = (*[4 * BLOCK] * 3, dot.block_bytes(HOST, 8), dot.block_bytes(HOST, 4))
 _INPUT_CACHE_BYTES = 192 << 10  # input rows that stay in the L2 cache while tiles stream past
 
 
 @routine
-def stage(matrix: Any, row: NDArray[np.float32], staged: NDArray[np.float32]) -> None:
+def rows_at(array: NDArray[np.float32], column: int) -> Rows:
+    return address(array) + 4 * column, array.strides[0]
+
+
+@routine
+def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32]) -> None:
     """Write `row` in the form that `matrix` takes: as it is, or as int8 in blocks of 32."""
-    if matrix.format < Format.INT8.value:
+    if matrix.number_type < NumberType.INT8.value:
         for i in range(0, matrix.columns, LANES):
-            v.store(staged, i, v.load(row, i))
+            v.store(packed, i, v.load(row, i))
         return
-    in_shorts = _INT8_IN_SHORTS and matrix.format == Format.INT8.value
+    in_shorts = _INT8_IN_SHORTS and matrix.number_type == NumberType.INT8.value
     # A byte of 4-bit codes holds an even and an odd column, which are unpacked apart.
-    evens_first = matrix.format == Format.INT4.value
+    evens_first = matrix.number_type == NumberType.INT4.value
     for block in range(matrix.columns // BLOCK):
         a, b = _read(matrix, row, block * BLOCK), _read(matrix, row, block * BLOCK + LANES)
         reach = v.maximum(_reach(a, in_shorts), _reach(b, in_shorts))
         largest = max(v.lane_max(reach), np.float32(1e-20))
         inverse = v.splat(np.float32(127) / largest)
         a, b = v.nearest(a * inverse), v.nearest(b * inverse)
-        at = block * _BLOCK_BYTES[matrix.format]
-        v.store_bytes(staged, at, a, evens_first)
-        v.store_bytes(staged, at + LANES, b, evens_first)
-        staged[(at + dot.SCALE_AT) // 4] = largest / np.float32(127)
-        staged[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(a + b)
+        at = block * _BLOCK_BYTES[matrix.number_type]
+        v.store_bytes(packed, at, a, evens_first)
+        v.store_bytes(packed, at + LANES, b, evens_first)
+        packed[(at + dot.SCALE_AT) // 4] = largest / np.float32(127)
+        packed[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(a + b)
         if in_shorts:
             starts = v.splat(-128)
-            v.store_two_shorts(staged, at + dot.STARTS_AT, v.quad_sums(v.pair_sums(a)) * starts)
-            v.store_two_shorts(staged, at + dot.STARTS_AT + 4, v.quad_sums(v.pair_sums(b)) * starts)
+            v.store_two_shorts(packed, at + dot.STARTS_AT, v.quad_sums(v.pair_sums(a)) * starts)
+            v.store_two_shorts(packed, at + dot.STARTS_AT + 4, v.quad_sums(v.pair_sums(b)) * starts)
 
 
 @routine
@@ -68,23 +75,23 @@ def _reach(values: Any, in_shorts: bool) -> Any:
 def multiply(
     worker: Worker,
     matrix: Any,
-    staged: NDArray[np.float32],
-    out: NDArray[np.float32],
+    packed: Rows,
+    out: Rows,
     start: int,
     end: int,
     add: bool,
 ) -> None:
-    """out[start:end] = staged[start:end] @ matrix.T + (what it held if `add`, else the bias)"""
-    quantized = matrix.format >= Format.INT8.value
+    """out[start:end] = packed[start:end] @ matrix.T + (what it held if `add`, else the bias)"""
+    quantized = matrix.number_type >= NumberType.INT8.value
     step = _INTEGER_ROWS if quantized else _FLOAT_ROWS
-    row_bytes = matrix.columns // BLOCK * _BLOCK_BYTES[matrix.format]
+    row_bytes = matrix.columns // BLOCK * _BLOCK_BYTES[matrix.number_type]
     panel = max(4, _INPUT_CACHE_BYTES // max(1, row_bytes * step)) * step
     while claim(worker, matrix.tiles):
         for first in range(start, end, panel):
             for tile in range(worker[START], worker[STOP]):
                 for row in range(first, min(end, first + panel), step):
-                    x = (address(staged[row]), staged.strides[0])
-                    y = (address(out[row]) + 4 * LANES * tile, out.strides[0])
+                    x = (packed[0] + row * packed[1], packed[1])
+                    y = (out[0] + row * out[1] + 4 * LANES * tile, out[1])
                     initial = y if add else (matrix.bias + 4 * LANES * tile, 0)
                     _multiply_tile(matrix, tile, min(step, end - row), x, initial, y)
 
@@ -93,14 +100,15 @@ def multiply(
 def _multiply_tile(matrix: Any, tile: int, count: int, x: Rows, initial: Rows, y: Rows) -> None:
     weights = matrix.weights + tile * matrix.tile_bytes
     groups = matrix.groups + tile * matrix.groups_bytes
-    blocks, upcoming = matrix.columns // BLOCK, weights + PREFETCH_BYTES
-    if matrix.format == Format.INT4.value:
+    blocks = matrix.columns // BLOCK
+    upcoming = weights + PREFETCH_BYTES
+    if matrix.number_type == NumberType.INT4.value:
         tiles.int4_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
-    elif matrix.format == Format.INT8.value:
+    elif matrix.number_type == NumberType.INT8.value:
         tiles.int8_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
-    elif matrix.format == Format.BFLOAT16.value:
+    elif matrix.number_type == NumberType.BFLOAT16.value:
         tiles.bfloat16_tile(count, x, weights, matrix.columns, upcoming, initial, y)
-    elif matrix.format == Format.FLOAT16.value:
+    elif matrix.number_type == NumberType.FLOAT16.value:
         tiles.float16_tile(count, x, weights, matrix.columns, upcoming, initial, y)
     else:
         tiles.float32_tile(count, x, weights, matrix.columns, upcoming, initial, y)
@@ -111,11 +119,11 @@ def linear(
     worker: Worker,
     matrices: NDArray[np.void],  # one descriptor
     x: NDArray[np.float32],  # [rows, the matrix's padded inputs]
-    staged: NDArray[np.float32],  # scratch [rows, the matrix's columns]
+    packed: NDArray[np.float32],  # scratch [rows, the matrix's columns]
     out: NDArray[np.float32],
 ) -> None:
     """One whole linear layer."""
     while claim(worker, len(x)):
         for row in range(worker[START], worker[STOP]):
-            stage(matrices[0], x[row], staged[row])
-    multiply(worker, matrices[0], staged, out, 0, len(x), False)
+            pack_input(matrices[0], x[row], packed[row])
+    multiply(worker, matrices[0], rows_at(packed, 0), rows_at(out, 0), 0, len(x), False)

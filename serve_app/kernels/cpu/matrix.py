@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.arithmetic import ceil_div
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES
 from serve_app.kernels.cpu.memory import Arena
@@ -20,7 +21,9 @@ from serve_app.kernels.cpu.rounding import round_tiles
 from serve_app.kernels.cpu.team import Team
 
 
-class Format(IntEnum):
+class NumberType(IntEnum):
+    """The type of a matrix's numbers."""
+
     FLOAT32 = 0
     FLOAT16 = 1
     BFLOAT16 = 2
@@ -29,49 +32,53 @@ class Format(IntEnum):
 
 
 FLOAT_TYPES = {
-    Format.FLOAT32: np.dtype(np.float32),
-    Format.FLOAT16: np.dtype(np.float16),
-    Format.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+    NumberType.FLOAT32: np.dtype(np.float32),
+    NumberType.FLOAT16: np.dtype(np.float16),
+    NumberType.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
 }
-BITS = {Format.INT8: 8, Format.INT4: 4}
+BITS = {NumberType.INT8: 8, NumberType.INT4: 4}
 GROUP = np.dtype([("scale", np.float16, LANES), ("zero", np.uint8, LANES)])
 
 # What compiled code knows of a matrix. `weights`, `groups`, `bias` and `order` are addresses.
 _FIELDS = (
-    "format tiles inputs columns weights tile_bytes groups groups_bytes group_shift bias order"
+    "number_type tiles inputs columns weights tile_bytes groups groups_bytes group_shift bias order"
 )
 DESCRIPTOR = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
 
 def padded(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
+    return ceil_div(size, BLOCK) * BLOCK
 
 
 class Matrix:
-    """Starts as zeros. `group` is the columns that share a scale: 32 times a power of two.
+    """A linear layer's weights and bias in tiles, which it owns. It starts as zeros.
 
-    With an `order`, column i multiplies input order[i], which keeps act-order groups together.
+    `group` is the columns that share a scale: 32 times a power of two. With an `order`, column i
+    multiplies input order[i], which keeps act-order groups together.
     """
 
     def __init__(
         self,
         rows: int,
         inputs: int,
-        format: Format,
+        number_type: NumberType,
         arena: Arena,
         group: int = BLOCK,
         order: NDArray[np.int32] | None = None,
     ) -> None:
-        self.rows, self.inputs = padded(rows), padded(inputs)
+        self.rows = padded(rows)
+        self.inputs = padded(inputs)
         self.columns = self.inputs if order is None else len(order)
-        self.format, self.group, self.order = format, group, order
+        self.number_type = number_type
+        self.group = group
+        self.order = order
         tiles = self.rows // LANES
-        if format in BITS:
-            words = self.columns * BITS[format] // 32
+        if number_type in BITS:
+            words = self.columns * BITS[number_type] // 32
             self.weights = arena.zeros((tiles, words, LANES), np.uint32)
-            self.groups = arena.zeros((tiles, -(-self.columns // group)), GROUP)
+            self.groups = arena.zeros((tiles, ceil_div(self.columns, group)), GROUP)
         else:
-            self.weights = arena.zeros((tiles, self.columns, LANES), FLOAT_TYPES[format])
+            self.weights = arena.zeros((tiles, self.columns, LANES), FLOAT_TYPES[number_type])
             self.groups = np.zeros((tiles, 0), GROUP)
         self.bias = arena.zeros((self.rows,), np.float32)
 
@@ -82,7 +89,7 @@ class Matrix:
     def descriptor(self) -> NDArray[np.void]:
         """Valid only while this matrix is alive."""
         fields = (
-            self.format,
+            self.number_type,
             len(self.weights),
             self.inputs,
             self.columns,
@@ -97,16 +104,16 @@ class Matrix:
         return np.array(fields, DESCRIPTOR)
 
     def fill(self, first_row: int, values: NDArray[Any], team: Team) -> None:
-        """Store rows from `first_row`, a multiple of 32, on; rounded if the format is quantized."""
+        """Store rows from `first_row`, a multiple of 32, on; rounded if the matrix is quantized."""
         rows, columns = values.shape
         if (rows, columns) != (padded(rows), self.columns):
             values = np.pad(values, ((0, padded(rows) - rows), (0, self.columns - columns)))
         tiles = values.reshape(-1, LANES, self.columns).transpose(0, 2, 1)
         place = slice(first_row // LANES, first_row // LANES + len(tiles))
-        if self.format in BITS:
+        if self.number_type in BITS:
             floats = np.ascontiguousarray(tiles, np.float32)
             groups = self.groups[place, :, None].view(np.uint8)
-            bits = BITS[self.format]
+            bits = BITS[self.number_type]
             work = np.empty((team.size, self.group, LANES), np.float32)
             team.run(round_tiles, floats, bits, self.weights[place], groups, work)
         else:
@@ -116,10 +123,10 @@ class Matrix:
         """The values of some rows, as [len(rows), inputs]."""
         tiles, lanes = np.divmod(rows, LANES)
         stored = self.weights[tiles, :, lanes]
-        if self.format not in BITS:
+        if self.number_type not in BITS:
             return stored.astype(np.float32)
         codes = stored.view(np.uint8)
-        if self.format == Format.INT4:
+        if self.number_type == NumberType.INT4:
             codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(rows), -1)
         scale, zero = (
             self.groups[field][tiles, :, lanes].astype(np.float32).repeat(self.group, axis=1)

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from serve_app.arithmetic import ceil_div
+
+ALIGNMENT = 64  # a cache line
 _CHUNK_BYTES = 64 << 20
 
 
@@ -21,7 +24,7 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = Fals
 
 
 class Arena:
-    """Places arrays side by side, so that small ones share huge pages too."""
+    """An allocator that places arrays side by side, so that small ones share huge pages too."""
 
     def __init__(self) -> None:
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
@@ -30,5 +33,6 @@ class Arena:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._rest):
             self._rest = lazy_zeros((max(size, _CHUNK_BYTES),), np.uint8, huge_pages=True)
-        taken, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+        taken = self._rest[:size]
+        self._rest = self._rest[ceil_div(size, ALIGNMENT) * ALIGNMENT :]
         return taken.view(dtype).reshape(shape)

@@ -15,16 +15,18 @@ Ints = NDArray[np.int32]
 
 
 class Step(NamedTuple):
-    """A packed batch. Each row is one token."""
+    """A batch, as the kernels take it. Each row is one token."""
 
     positions: Ints  # [rows]
     sequences: Ints  # [rows], an index into `tables`
     tables: Ints  # [sequences, blocks]
     runs: Ints  # [runs, 2]: first row and row count of neighbouring tokens that attend together
-    wanted: Ints  # rows to give logits for
+    logit_rows: Ints
 
 
 class Cache(NamedTuple):
+    """The KV cache, and the scratch that attending to it needs."""
+
     heads: int
     head_dim: int
     pages: NDArray[Any]  # [blocks, layers, kv_heads, 2, page]
@@ -40,18 +42,19 @@ def paged_attention(
     cache: Cache,
     step: Step,
     layer: int,
-    qkv: Floats,  # [rows, queries, keys and values side by side, then 16 spare numbers]
+    values: Floats,  # [rows, queries, keys and values side by side, then room for the result]
     scale: float,
     window: int,
-    out: Floats,  # [rows, heads * head_dim]
 ) -> None:
     """One whole attention layer."""
+    kv_width = cache.pages.shape[2] * cache.head_dim
     key_start = cache.heads * cache.head_dim
-    value_start = key_start + cache.pages.shape[2] * cache.head_dim
+    value_start = key_start + kv_width
     while claim(worker, len(step.positions)):
         for row in range(worker[START], worker[STOP]):
-            write(worker, cache, step, layer, row, qkv[row][key_start:], qkv[row][value_start:])
-    attend(worker, cache, step, layer, qkv, scale, window, out)
+            qkv = values[row]
+            write(worker, cache, step, layer, row, qkv[key_start:], qkv[value_start:])
+    attend(worker, cache, step, layer, values, (0, value_start + kv_width), scale, window)
 
 
 @routine
@@ -59,7 +62,8 @@ def write(
     worker: Worker, cache: Cache, step: Step, layer: int, row: int, keys: Floats, values: Floats
 ) -> None:
     page, slot = divmod(step.positions[row], PAGE)
-    pairs, size = cache.pages[step.tables[step.sequences[row], page], layer], cache.head_dim
+    pairs = cache.pages[step.tables[step.sequences[row], page], layer]
+    size = cache.head_dim
     for head in range(len(pairs)):
         key, value = keys[head * size :][:size], values[head * size :][:size]
         attention.write(pairs[head], slot, key, value, cache.narrowed[worker[THREAD]])
@@ -71,12 +75,14 @@ def attend(
     cache: Cache,
     step: Step,
     layer: int,
-    all_queries: Floats,
+    values: Floats,
+    columns: tuple[int, int],  # of `values`: where the queries are, and where the result goes
     scale: float,
     window: int,
-    out: Floats,
 ) -> None:
-    kv_heads, size, scores = cache.pages.shape[2], cache.head_dim, cache.scores[worker[THREAD]]
+    kv_heads = cache.pages.shape[2]
+    size = cache.head_dim
+    scores = cache.scores[worker[THREAD]]
     group = cache.heads // kv_heads
     while claim(worker, kv_heads * len(step.runs)):
         for item in range(worker[START], worker[STOP]):
@@ -84,7 +90,7 @@ def attend(
             first = step.runs[run, 0]
             queries = cache.queries[worker[THREAD]][: step.runs[run, 1] * group]
             for i in range(len(queries)):
-                query = all_queries[first + i // group][(head * group + i % group) * size :]
+                query = values[first + i // group][columns[0] + (head * group + i % group) * size :]
                 for d in range(size):
                     queries[i, d] = query[d] * np.float32(scale)
             last = step.positions[first + step.runs[run, 1] - 1]
@@ -92,6 +98,8 @@ def attend(
             pages = attention.locate(cache.pages, table, layer, head, cache.starts[worker[THREAD]])
             attention.attend(pages, queries, size, group, step.positions[first], window, scores)
             for i in range(len(queries)):
-                result = out[first + i // group][(head * group + i % group) * size :]
+                result = values[first + i // group][
+                    columns[1] + (head * group + i % group) * size :
+                ]
                 for d in range(size):
                     result[d] = queries[i, d]

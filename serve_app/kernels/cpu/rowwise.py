@@ -13,9 +13,15 @@ Row = NDArray[np.float32]
 
 
 @routine
-def add(total: Row, more: Row, size: int) -> None:
+def copy(x: Row, size: int, out: Row) -> None:
     for i in range(0, size, LANES):
-        v.store(total, i, v.load(total, i) + v.load(more, i))
+        v.store(out, i, v.load(x, i))
+
+
+@routine
+def add(residual: Row, x: Row, scale: float, size: int, out: Row) -> None:
+    for i in range(0, size, LANES):
+        v.store(out, i, v.load(residual, i) + v.load(x, i) * v.splat(scale))
 
 
 @routine
@@ -35,31 +41,32 @@ def rms_norm(x: Row, weight: Row, epsilon: float, out: Row) -> None:
 
 
 @routine
-def rotary_angles(position: int, frequencies: Row, scale: float, out: NDArray[np.float32]) -> None:
-    """Cosines in out[0], sines in out[1]. The angle is a float32, as in transformers."""
-    for i in range(len(frequencies)):
+def rotary_angles(position: int, frequencies: Row, scale: float, out: Row) -> None:
+    """The cosines, and then the sines. The angle is a float32, as in transformers."""
+    half = len(frequencies)
+    for i in range(half):
         angle = np.float32(position) * frequencies[i]
-        out[0, i], out[1, i] = math.cos(angle) * scale, math.sin(angle) * scale
+        out[i] = math.cos(angle) * scale
+        out[half + i] = math.sin(angle) * scale
 
 
 @routine
-def rotate(head: Row, angles: NDArray[np.float32]) -> None:
-    half = angles.shape[1]
+def rotate(head: Row, angles: Row, half: int) -> None:
     whole = half // LANES * LANES
     for i in range(0, whole, LANES):
         a, b = v.load(head, i), v.load(head, half + i)
-        cos, sin = v.load(angles[0], i), v.load(angles[1], i)
+        cos, sin = v.load(angles, i), v.load(angles, half + i)
         v.store(head, i, a * cos - b * sin)
         v.store(head, half + i, b * cos + a * sin)
     for i in range(whole, half):
         first, second = head[i], head[half + i]
-        head[i] = first * angles[0, i] - second * angles[1, i]
-        head[half + i] = second * angles[0, i] + first * angles[1, i]
+        head[i] = first * angles[i] - second * angles[half + i]
+        head[half + i] = second * angles[i] + first * angles[half + i]
 
 
 @routine
-def silu_gate(both: Row, size: int) -> None:
-    """both[:size] = silu(both[:size]) * both[size:]"""
+def swiglu(both: Row, size: int, out: Row) -> None:
+    """out[:size] = silu(both[:size]) * both[size:]"""
     for i in range(0, size, LANES):
         gate = v.load(both, i)
-        v.store(both, i, gate / (v.splat(1) + v.exp(v.splat(0) - gate)) * v.load(both, size + i))
+        v.store(out, i, gate / (v.splat(1) + v.exp(v.splat(0) - gate)) * v.load(both, size + i))

@@ -1,1 +1,1 @@
-"""What the paged and generic runners share: a transformers model on our linear layers."""
+"""Runners on the modules of transformers: the fallback, and the base of plug-ins."""

@@ -1,0 +1,31 @@
+"""All that a runner, or its backend, is built from."""
+
+from dataclasses import dataclass
+
+from serve_app.engine.config import EngineConfig
+from serve_app.kernels.cpu.team import Team
+from serve_app.planning.machine import available_memory
+from serve_app.planning.memory import kv_block_count
+from serve_app.types import ModelCard
+from serve_app.weights.checkpoint import Checkpoint
+from serve_app.weights.lora import Adapter
+
+
+@dataclass(frozen=True)
+class LoadContext:
+    """A model whose files are open, with the settings and the threads to load it with."""
+
+    config: EngineConfig
+    card: ModelCard
+    checkpoint: Checkpoint
+    adapters: dict[str, Adapter]
+    team: Team
+    max_cache_tokens: int  # the most that its KV cache may hold, whatever memory there is
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.checkpoint.quantized_modules) or self.config.quantize != "none"
+
+    def host_block_count(self, block_bytes: int, context_blocks: int) -> int:
+        """For a KV cache in main memory."""
+        return kv_block_count(self.config, block_bytes, context_blocks, available_memory())

@@ -1,0 +1,72 @@
+"""Finding a family's weights in a checkpoint, in the same way for every backend."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.backends.context import LoadContext
+from serve_app.models.graph import Graph
+from serve_app.models.ops import Head, Linear, Norm
+from serve_app.weights.checkpoint import Checkpoint
+from serve_app.weights.formats.base import LinearWeight, pieces
+from serve_app.weights.lora import Adapter, LowRank, check_fit
+
+
+def read_linear(checkpoint: Checkpoint, linear: Linear) -> list[LinearWeight]:
+    modules = linear.modules.items()
+    return [checkpoint.linear(name, outputs, linear.inputs) for name, outputs in modules]
+
+
+def read_norm(checkpoint: Checkpoint, norm: Norm) -> NDArray[np.float32]:
+    return checkpoint.tensor(f"{norm.name}.weight", (norm.width,)).astype(np.float32)
+
+
+def read_embedding_and_head(checkpoint: Checkpoint, head: Head) -> list[LinearWeight]:
+    """Just one weight, if it is to serve as both."""
+
+    def read(name: str) -> LinearWeight:
+        return checkpoint.linear(name, head.embedding.vocabulary, head.embedding.width)
+
+    if not head.tied or head.name in checkpoint.quantized_modules:
+        return [read(head.embedding.name), read(head.name)]
+    if not checkpoint.has_module(head.name):
+        return [read(head.embedding.name)]
+    # Tied, yet stored twice. auto-gptq takes the head for both; transformers only if they agree.
+    if checkpoint.quantized_modules:
+        return [read(head.name)]
+    both = [read(head.embedding.name), read(head.name)]
+    return both[1:] if _are_equal(*both) else both
+
+
+def checked_adapters(context: LoadContext, graph: Graph) -> list[Adapter]:
+    """In the order by which a batch names them."""
+    shapes = graph.module_shapes
+    for adapter in context.adapters.values():
+        for name, pair in adapter.items():
+            check_fit(name, pair, shapes.get(name))
+    return list(context.adapters.values())
+
+
+def merge_adapter(
+    adapter: Adapter, first_outputs: Mapping[str, int], outputs: int
+) -> LowRank | None:
+    """One LoRA pair for modules that lie side by side, each from its first output on."""
+    pairs = {name: adapter[name] for name in first_outputs if name in adapter}
+    if not pairs:
+        return None
+    down = np.concatenate([pair.down for pair in pairs.values()])
+    up = np.zeros((outputs, len(down)), np.float32)
+    rank = 0
+    for name, pair in pairs.items():
+        first = first_outputs[name]
+        up[first : first + len(pair.up), rank : rank + len(pair.down)] = pair.up
+        rank += len(pair.down)
+    return LowRank(down, up)
+
+
+def _are_equal(first: LinearWeight, second: LinearWeight) -> bool:
+    return all(
+        np.array_equal(first.read(piece), second.read(piece))
+        for piece in pieces(first.outputs, first.inputs)
+    )

@@ -1,0 +1,157 @@
+"""A replica's devices. Every call that needs real hardware is here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from serve_app.engine.config import EngineConfig
+from serve_app.errors import SetupError
+from serve_app.planning.gpu_memory import allocator_limit, place_layers
+
+
+class Devices:
+    """The devices of one replica, with their allocator capped at its share."""
+
+    all: list[torch.device]
+    totals: list[int]  # each one's memory
+    share: float
+    has_bfloat16: bool
+    has_triton: bool  # and graphs
+
+    @property
+    def limits(self) -> list[int]:
+        return [allocator_limit(total, self.share) for total in self.totals]
+
+    def compute_type(self, config: EngineConfig, stated: str) -> torch.dtype:
+        """`stated` is the type that the checkpoint names."""
+        dtype: torch.dtype = getattr(torch, stated if config.dtype == "auto" else config.dtype)
+        return torch.float16 if dtype == torch.bfloat16 and not self.has_bfloat16 else dtype
+
+    def place(
+        self, layers: Sequence[int], rest: int, split_gib: Sequence[float] | None
+    ) -> list[torch.device]:
+        """Each layer's device, from the layers' bytes and those of all other weights."""
+        places = place_layers(layers, rest, self.totals, self.share, split_gib)
+        return [self.all[place] for place in places]
+
+    def held(self) -> list[int]:
+        """The bytes in use on each device."""
+        raise NotImplementedError
+
+    def peak(self, work: Callable[[], object]) -> list[int]:
+        """The most bytes that each device holds during `work`."""
+        raise NotImplementedError
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Record `work` as a graph, and return what replays it."""
+        raise NotImplementedError
+
+
+class HostCpu(Devices):
+    """The CPU, which computes in float32, and whose memory is not measured."""
+
+    has_triton = False
+
+    def __init__(self) -> None:
+        self.all = [torch.device("cpu")]
+
+    def compute_type(self, config: EngineConfig, stated: str) -> torch.dtype:
+        return torch.float32
+
+    def place(
+        self, layers: Sequence[int], rest: int, split_gib: Sequence[float] | None
+    ) -> list[torch.device]:
+        return self.all * len(layers)
+
+
+class CudaGpus(Devices):
+    """The first CUDA GPUs that the process sees, which in a replica are all that Ray gave it."""
+
+    has_triton = True
+
+    def __init__(self, share: float) -> None:
+        count = max(1, int(share))
+        found = torch.cuda.device_count()
+        if found < count:
+            raise SetupError(
+                f"it needs {count} CUDA GPU{'s' * (count > 1)}, but torch finds {found}; "
+                "install a CUDA build of torch, or set 'device: cpu'"
+            )
+        self.share = share
+        self.all = [torch.device("cuda", index) for index in range(count)]
+        cards = [torch.cuda.get_device_properties(device) for device in self.all]
+        self.totals = [card.total_memory for card in cards]
+        self.has_bfloat16 = all(card.major >= 8 for card in cards)
+        for device, limit, total in zip(self.all, self.limits, self.totals, strict=True):
+            torch.cuda.set_per_process_memory_fraction(limit / total, device)
+        self._recorder: tuple[Any, Any] | None = None
+
+    def held(self) -> list[int]:
+        torch.cuda.empty_cache()
+        return [torch.cuda.memory_reserved(device) for device in self.all]
+
+    def peak(self, work: Callable[[], object]) -> list[int]:
+        torch.cuda.empty_cache()
+        for device in self.all:
+            torch.cuda.reset_peak_memory_stats(device)
+        work()
+        return [torch.cuda.max_memory_reserved(device) for device in self.all]
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        cuda: Any = torch.cuda
+        # Graphs can share memory, since they take turns and leave their results outside the pool.
+        self._recorder = self._recorder or (cuda.Stream(), cuda.graph_pool_handle())
+        stream, pool = self._recorder
+        graph = cuda.CUDAGraph()
+        cuda.synchronize()
+        with cuda.stream(stream):
+            work()  # compiles kernels and makes cuBLAS's workspace, which a capture must not
+            # A capture that fails half-way is hard to recover from, so look for the usual cause.
+            with forbidding_waits():
+                work()
+            with cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                work()
+        cuda.synchronize()
+        replay: Callable[[], object] = graph.replay
+        return replay
+
+
+class AppleGpu(Devices):
+    """A Mac's GPU, through MPS."""
+
+    has_bfloat16 = True
+    has_triton = False
+
+    def __init__(self) -> None:
+        if not torch.backends.mps.is_available():
+            raise SetupError("torch finds no MPS device here; set 'device: cpu'")
+        self.share = 1.0
+        self.all = [torch.device("mps", 0)]
+        self.totals = [torch.mps.recommended_max_memory()]
+        torch.mps.set_per_process_memory_fraction(self.limits[0] / self.totals[0])
+
+    def held(self) -> list[int]:
+        torch.mps.empty_cache()
+        return [torch.mps.driver_allocated_memory()]
+
+    def peak(self, work: Callable[[], object]) -> list[int]:
+        work()  # MPS records no peak, but its allocator keeps what it has taken
+        return [torch.mps.driver_allocated_memory()]
+
+
+def open_devices(config: EngineConfig) -> Devices:
+    if config.device == "cuda":
+        return CudaGpus(config.gpu_share)
+    return AppleGpu() if config.device == "mps" else HostCpu()
+
+
+@contextmanager
+def forbidding_waits() -> Iterator[None]:
+    """Makes torch raise where the host would wait for a CUDA device."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,97 @@
+"""The ops in plain torch. Each rounds where transformers does."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from serve_app.backends.torch.cache import PagedAttention
+from serve_app.backends.torch.weights import TorchWeights
+from serve_app.models.ops import Activation, Attention, Embedding, Head, Linear, Norm, Rotary
+
+
+class TorchOps:
+    """The `Ops` of one batch. Values follow the layers from one device to the next."""
+
+    def __init__(
+        self,
+        weights: TorchWeights,
+        tokens: Tensor,
+        logit_rows: Tensor,
+        paged: PagedAttention,
+        adapter_rows: Mapping[int, Tensor],
+    ) -> None:
+        self._weights = weights
+        self._tokens = tokens
+        self._logit_rows = logit_rows
+        self._paged = paged
+        self._adapter_rows = adapter_rows
+        self._angles: dict[tuple[Rotary, torch.device], tuple[Tensor, Tensor]] = {}
+
+    def embed(self, embedding: Embedding, scale: float = 1.0) -> Tensor:
+        return _scaled(functional.embedding(self._tokens, self._weights.embedding.weight), scale)
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else residual + _scaled(x, scale)
+        total = total.to(self._weights.norms[norm].device)
+        return self._norm(total, norm), total
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        parts: list[Tensor] = [module(x) for module in self._weights.linears[linear]]
+        out = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        for adapter, rows in self._adapter_rows.items():
+            if pair := self._weights.lora.get((linear, adapter)):
+                rows = rows.to(x.device)
+                out[rows] += x[rows] @ pair[0] @ pair[1]
+        return out
+
+    def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
+        # Each is [tokens, heads, head_dim].
+        query, key, value = (
+            torch.unflatten(part, 1, (-1, attention.shape.head_dim))
+            for part in torch.split(qkv, list(attention.qkv_widths), 1)
+        )
+        if attention.head_norms:
+            query = self._norm(query, attention.head_norms[0])
+            key = self._norm(key, attention.head_norms[1])
+        if attention.rotary:
+            query = self._rotate(query, attention.rotary)
+            key = self._rotate(key, attention.rotary)
+        result = self._paged.attend(
+            attention.layer, query, key, value, attention.scale, attention.window
+        )
+        return result.flatten(1)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        match activation:
+            case Activation.SWIGLU:
+                gate, up = x.chunk(2, 1)
+                return functional.silu(gate) * up
+
+    def logits(self, x: Tensor, head: Head, scale: float = 1.0) -> Tensor:
+        return _scaled(self._weights.head(x[self._logit_rows]), scale)
+
+    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        wide = x.float()
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
+        return self._weights.norms[norm] * normed.to(x.dtype)
+
+    def _rotate(self, heads: Tensor, rotary: Rotary) -> Tensor:
+        key = rotary, heads.device
+        if key not in self._angles:
+            positions = self._paged.layout.positions.to(heads.device)
+            angles = positions[:, None, None].float() * self._weights.frequencies[key]
+            self._angles[key] = (
+                _scaled(angles.cos(), rotary.scale).to(heads.dtype),
+                _scaled(angles.sin(), rotary.scale).to(heads.dtype),
+            )
+        cos, sin = self._angles[key]
+        first, second = heads.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale

@@ -1,0 +1,120 @@
+"""Loading a family's weights, and its adapters, onto torch devices."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from serve_app.backends.context import LoadContext
+from serve_app.backends.cpu.packing import Packer, stacks
+from serve_app.backends.reading import (
+    checked_adapters,
+    merge_adapter,
+    read_embedding_and_head,
+    read_linear,
+    read_norm,
+)
+from serve_app.backends.torch.devices import Devices
+from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
+from serve_app.errors import SetupError
+from serve_app.models.graph import Graph
+from serve_app.models.ops import Attention, Linear
+from serve_app.weights.formats.base import Dense, LinearWeight
+
+
+class TorchWeights:
+    """The weights of each op, each on the device of its layer.
+
+    The embedding, the head and all else outside the layers are on the first device.
+    """
+
+    def __init__(
+        self, graph: Graph, context: LoadContext, devices: Devices, dtype: torch.dtype
+    ) -> None:
+        self._context = context
+        self._dtype = dtype
+        self._packer = Packer(context)
+        checkpoint = context.checkpoint
+        adapters = checked_adapters(context, graph)
+        self.embedding, self.head = self._load_tables(graph)
+        # A linear op has one module, or else one for each of the checkpoint's.
+        self.linears = {
+            linear: nn.ModuleList(map(self._load, stacks(read_linear(checkpoint, linear))))
+            for linear in graph.ops(Linear)
+        }
+
+        self._home = devices.all[0]
+        self.layer_devices = self._place_layers(devices)
+        self.embedding.to(self._home)
+        self.head.to(self._home)
+        for linear, modules in self.linears.items():
+            modules.to(self.device_of(linear.name))
+        self.norms = {
+            norm: torch.from_numpy(read_norm(checkpoint, norm)).to(self.device_of(norm.name), dtype)
+            for norm in graph.norms
+        }
+        self.frequencies = {
+            (op.rotary, device): torch.from_numpy(op.rotary.frequencies).to(device)
+            for op, device in zip(graph.ops(Attention), self.layer_devices, strict=True)
+            if op.rotary
+        }
+        self.lora: dict[tuple[Linear, int], list[Tensor]] = {}  # by adapter: A and B, transposed
+        for linear in self.linears:
+            *starts, outputs = 0, *accumulate(linear.modules.values())
+            first_outputs = dict(zip(linear.modules, starts, strict=True))
+            device = self.device_of(linear.name)
+            for index, adapter in enumerate(adapters):
+                if pair := merge_adapter(adapter, first_outputs, outputs):
+                    self.lora[linear, index] = [torch.tensor(m.T).to(device, dtype) for m in pair]
+
+    @property
+    def modules(self) -> nn.Module:
+        return nn.ModuleList([self.embedding, self.head, *self.linears.values()])
+
+    def device_of(self, name: str) -> torch.device:
+        layer = _layer_of(name)
+        return self._home if layer is None else self.layer_devices[layer]
+
+    def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
+        """Looking a token up takes floats, so the embedding is never quantized."""
+        weights = read_embedding_and_head(self._context.checkpoint, graph.head)
+        if not isinstance(weights[0], Dense):
+            raise SetupError("its embedding is quantized, which only a CPU can read")
+        embedding = self._load_floats([weights[0]])
+        if len(weights) == 1 and self._context.config.quantize == "none":
+            return embedding, embedding
+        return embedding, self._load(weights[-1:], is_table=True)
+
+    def _load(self, stack: Sequence[LinearWeight], is_table: bool = False) -> nn.Module:
+        floats = [weight for weight in stack if isinstance(weight, Dense)]
+        if floats and self._context.config.quantize == "none":
+            return self._load_floats(floats)
+        widths = [weight.outputs for weight in stack]
+        matrix = self._packer.pack(stack, is_table)
+        return QuantizedLinear(matrix, widths, stack[0].inputs, self._dtype)
+
+    def _load_floats(self, stack: Sequence[Dense]) -> DenseLinear:
+        # A CPU computes in float32, but `dtype` rounds the weights there too.
+        asked = self._context.config.dtype
+        rounded = self._dtype if asked == "auto" else getattr(torch, asked)
+        return DenseLinear(stack, rounded).to(self._dtype)
+
+    def _place_layers(self, devices: Devices) -> list[torch.device]:
+        sizes: dict[int | None, int] = defaultdict(int)
+        sizes[None] = buffer_bytes(nn.ModuleList([self.embedding, self.head]))
+        for linear, modules in self.linears.items():
+            sizes[_layer_of(linear.name)] += buffer_bytes(modules)
+        rest = sizes.pop(None)
+        return devices.place(list(sizes.values()), rest, self._context.config.gpu_split)
+
+
+def buffer_bytes(module: nn.Module) -> int:
+    return sum(buffer.nbytes for buffer in module.buffers())
+
+
+def _layer_of(name: str) -> int | None:
+    number = re.search(r"\.(\d+)\.", name)
+    return int(number[1]) if number else None

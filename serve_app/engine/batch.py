@@ -1,0 +1,104 @@
+"""One step's work: as the scheduler plans it, and as a runner takes it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.types import Job
+
+Ints = NDArray[np.int32]
+
+NO_ADAPTER = -1
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive tokens of one sequence. All before them are in the cache already."""
+
+    tokens: Sequence[int]
+    start: int  # the first token's position
+    blocks: Sequence[int]  # the sequence's KV blocks, in order of position
+    num_logits: int  # how many of the last tokens need logits
+    job: Job
+    sequence_id: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's chunks, packed end to end into arrays. Each token is a row."""
+
+    tokens: Ints  # [rows]
+    positions: Ints  # [rows]
+    row_sequences: Ints  # [rows]: each one's index in the arrays below
+    logit_rows: Ints  # the rows that need logits, ascending
+    row_starts: Ints  # [sequences + 1]: each one's first row, and then the number of rows
+    block_tables: Ints  # [sequences, blocks]
+    adapters: Ints  # [sequences]: an index into the runner's `adapter_names`, or NO_ADAPTER
+    # Only a runner that keeps a cache of its own for each sequence reads the rest.
+    sequence_ids: NDArray[np.int64]  # [sequences]
+    prompt_lengths: Ints  # [sequences]
+    media: Sequence[Mapping[str, NDArray[Any]]]  # [sequences]: a processor's arrays for images
+
+    @classmethod
+    def pack(cls, chunks: Sequence[Chunk], adapter_names: Sequence[str] = ()) -> Self:
+        tokens: list[int] = []
+        positions: list[int] = []
+        row_sequences: list[int] = []
+        logit_rows: list[int] = []
+        block_tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
+        for index, chunk in enumerate(chunks):
+            tokens += chunk.tokens
+            positions += range(chunk.start, chunk.start + len(chunk.tokens))
+            row_sequences += [index] * len(chunk.tokens)
+            logit_rows += range(len(tokens) - chunk.num_logits, len(tokens))
+            block_tables[index, : len(chunk.blocks)] = chunk.blocks
+        jobs = [chunk.job for chunk in chunks]
+        adapters = [adapter_names.index(job.adapter) if job.adapter else NO_ADAPTER for job in jobs]
+        return cls(
+            tokens=_ints(tokens),
+            positions=_ints(positions),
+            row_sequences=_ints(row_sequences),
+            logit_rows=_ints(logit_rows),
+            row_starts=_ints([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
+            block_tables=block_tables,
+            adapters=_ints(adapters),
+            sequence_ids=np.array([chunk.sequence_id for chunk in chunks], np.int64),
+            prompt_lengths=_ints([len(job.prompt) for job in jobs]),
+            media=[job.media for job in jobs],
+        )
+
+    @property
+    def row_ranges(self) -> list[range]:
+        """Each sequence's rows."""
+        return [range(first, end) for first, end in pairwise(self.row_starts.tolist())]
+
+    @property
+    def row_adapters(self) -> Ints:
+        return self.adapters[self.row_sequences]
+
+    def rows_by_adapter(self) -> dict[int, NDArray[np.intp]]:
+        used = set(self.adapters.tolist()) - {NO_ADAPTER}
+        return {adapter: np.flatnonzero(self.row_adapters == adapter) for adapter in used}
+
+    def slots(self, block_size: int) -> Ints:
+        """Each row's place in a paged cache: block * block size + place in the block."""
+        pages, places = np.divmod(self.positions, block_size)
+        slots: Ints = self.block_tables[self.row_sequences, pages] * block_size + places
+        return slots
+
+    def runs(self, max_rows: int) -> Ints:
+        """[runs, 2]: the first row and the row count of tokens that attend together."""
+        runs = [
+            (first, min(max_rows, rows.stop - first))
+            for rows in self.row_ranges
+            for first in rows[::max_rows]
+        ]
+        return np.array(runs, np.int32)
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)

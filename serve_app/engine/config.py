@@ -1,0 +1,37 @@
+"""The settings that an engine is built from. docs/configuration.md describes the keys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Which model to load, and where and how to compute it.
+
+    It is a plain dataclass, so that an engine also runs where pydantic and Ray are not installed.
+    """
+
+    source: str
+    name: str = "model"
+    revision: str | None = None
+    trust_remote_code: bool = False
+    runner: str | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    dtype: str = "auto"
+    quantize: str = "none"
+    device: str = "cpu"  # cpu, cuda or mps
+    gpu_share: float = 0.0
+    gpu_split: Sequence[float] | None = None
+    cpus: float | None = None
+    threads: int | None = None
+    max_context: int | None = None
+    kv_cache_gb: float | None = None
+    max_batch: int = 32
+    speculate: bool = True
+    draft: str | None = None
+
+    @property
+    def max_step_tokens(self) -> int:
+        """The most in a step. Beside running streams, a long prompt gets fewer."""
+        least = 1024 if self.device == "cuda" else 256
+        return max(least, 2 * self.max_batch)

@@ -1,0 +1,28 @@
+"""Telling a bad request from a bad model: a job that any working model can compute."""
+
+from serve_app.engine.batch import Batch, Chunk
+from serve_app.engine.runner import Runner
+from serve_app.engine.sampling import SampleRow
+from serve_app.engine.sequence import Sequence
+from serve_app.types import Job, SamplingParams
+
+_JOB = Job([0, 0], SamplingParams(seed=0))
+_SEQUENCE_ID = -1  # the scheduler's own start at 0
+
+
+class ModelFailedError(Exception):
+    """The model can no longer compute any request, as after a fault of its device."""
+
+
+def run_self_test(runner: Runner, block: int) -> None:
+    """Prefill and decode in a spare block. A GPU takes a different path for each."""
+    prefill = Chunk(_JOB.prompt, 0, [block], 1, _JOB, _SEQUENCE_ID)
+    decode = Chunk([0], len(_JOB.prompt), [block], 1, _JOB, _SEQUENCE_ID)
+    try:
+        for chunk in (prefill, decode):
+            row = SampleRow(0, Sequence(_JOB, runner.max_context))
+            runner.sampler.sample(runner.forward(Batch.pack([chunk])), [row])
+            if row.token is None:
+                raise ArithmeticError("its logits are not finite")
+    finally:
+        runner.release(_SEQUENCE_ID)

@@ -1,0 +1,180 @@
+"""A whole forward pass as one kernel, which walks a table of instructions.
+
+Starting the threads takes longer than many an op, so a step starts them once. And since a model is
+only data here, one compiled kernel serves every family.
+
+Each token has a row of `Scratch.values`, and an instruction's operands are columns of that row.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.kernels.cpu import paged, rowwise
+from serve_app.kernels.cpu.jit import kernel, routine
+from serve_app.kernels.cpu.linear import multiply, pack_input, rows_at
+from serve_app.kernels.cpu.paged import Cache, Step
+from serve_app.kernels.cpu.team import START, STOP, Worker, claim, lap
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+NONE = -1
+LINEAR_TIME, ATTENTION_TIME, ROWWISE_TIME = range(3)
+
+
+class Opcode(IntEnum):
+    """What an instruction does. Those before `ATTEND` work on each row alone."""
+
+    PACK = 0  # nothing but the packing, which any of these can do: see `Instruction.matrix`
+    GATHER = 1  # output = input of the rows that need logits, which thereby move to the front
+    NORM = 2  # total = residual + scale * input, if it has a residual; output = the norm of that
+    SWIGLU = 3
+    ANGLES = 4  # output = RoPE's cosines and sines, times scale
+    CACHE_KV = 5  # norm and rotate the queries and keys in input, and cache keys and values
+    ATTEND = 6
+    MULTIPLY = 7  # output = the packed rows times a matrix
+    ADAPT = 8  # output += input times each row's LoRA pair
+    LOGITS = 9  # as MULTIPLY, but into the result
+
+
+class Instruction(NamedTuple):
+    """One stage of the kernel."""
+
+    opcode: int
+    gathered: int = False  # it works only on the rows that need logits
+    # Columns:
+    input: int = NONE
+    output: int = NONE
+    residual: int = NONE
+    total: int = NONE
+    angles: int = NONE
+    keys: int = NONE
+    values: int = NONE
+    # Places in `Program`'s arrays:
+    matrix: int = NONE  # for one that works by rows: pack its output as this matrix's input
+    lora: int = NONE
+    weight: int = NONE  # a norm's, or RoPE's frequencies
+    key_weight: int = NONE  # of the keys' norm, where `weight` is that of the queries'
+    # Numbers:
+    width: int = 0
+    layer: int = 0
+    window: int = 0
+    scale: float = 1.0
+    epsilon: float = 0.0
+
+
+INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
+
+
+class Program(NamedTuple):
+    """A model, as the kernel takes it."""
+
+    instructions: NDArray[np.void]
+    matrices: NDArray[np.void]  # descriptors
+    constants: Floats  # the norms' weights and RoPE's frequencies, end to end
+    adapters: NDArray[np.void]  # [linear ops, adapters, 2] descriptors of LoRA's A and B
+
+
+class Scratch(NamedTuple):
+    """The kernel's working memory."""
+
+    values: Floats  # [rows, columns]
+    packed: Floats  # [rows, widest input]: the input of the next product
+    low_rank: Floats  # [rows, highest rank]
+    nanoseconds: NDArray[np.int64]  # by kind of work, summed over all steps
+
+
+@kernel
+def run_program(
+    worker: Worker,
+    program: Program,
+    step: Step,
+    scratch: Scratch,
+    cache: Cache,
+    adapters: Ints,  # [2, rows]: each row's adapter or NONE, before and after the gathering
+    logits: Floats,  # [logit rows, padded vocabulary]
+) -> None:
+    values = scratch.values
+    for index in range(len(program.instructions)):
+        op = program.instructions[index]
+        rows = len(step.logit_rows) if op.gathered else len(step.positions)
+        if op.opcode < Opcode.ATTEND.value:
+            while claim(worker, rows):
+                for row in range(worker[START], worker[STOP]):
+                    _run_on_row(worker, op, program, step, scratch, cache, row)
+            work = ROWWISE_TIME
+        elif op.opcode == Opcode.ATTEND.value:
+            columns = op.input, op.output
+            paged.attend(worker, cache, step, op.layer, values, columns, op.scale, op.window)
+            work = ATTENTION_TIME
+        elif op.opcode == Opcode.ADAPT.value:
+            _adapt(worker, op, program.adapters[op.lora], scratch, adapters[op.gathered], rows)
+            work = LINEAR_TIME
+        else:
+            is_last = op.opcode == Opcode.LOGITS.value
+            out = rows_at(logits, 0) if is_last else rows_at(values, op.output)
+            matrix = program.matrices[op.matrix]
+            multiply(worker, matrix, rows_at(scratch.packed, 0), out, 0, rows, False)
+            work = LINEAR_TIME
+        lap(worker, scratch.nanoseconds, work)
+
+
+@routine
+def _run_on_row(
+    worker: Worker, op: Any, program: Program, step: Step, scratch: Scratch, cache: Cache, row: int
+) -> None:
+    values = scratch.values[row]
+    x = values[op.input :]
+    out = values[op.output :]
+    weight = program.constants[op.weight :][: op.width]
+    if op.opcode == Opcode.NORM.value:
+        if op.residual != NONE:
+            rowwise.add(values[op.residual :], x, op.scale, op.width, values[op.total :])
+            x = values[op.total :]
+        rowwise.rms_norm(x, weight, op.epsilon, out)
+    elif op.opcode == Opcode.SWIGLU.value:
+        rowwise.swiglu(x, op.width, out)
+    elif op.opcode == Opcode.CACHE_KV.value:
+        keys = values[op.keys :]
+        _norm_and_rotate(op, program.constants, op.weight, values, x, cache.heads)
+        _norm_and_rotate(op, program.constants, op.key_weight, values, keys, cache.pages.shape[2])
+        paged.write(worker, cache, step, op.layer, row, keys, values[op.values :])
+    elif op.opcode == Opcode.ANGLES.value:
+        rowwise.rotary_angles(step.positions[row], weight, op.scale, out)
+    elif op.opcode == Opcode.GATHER.value:
+        rowwise.copy(scratch.values[step.logit_rows[row]][op.input :], op.width, out)
+    if op.matrix != NONE:
+        pack_input(program.matrices[op.matrix], out, scratch.packed[row])
+
+
+@routine
+def _norm_and_rotate(
+    op: Any, constants: Floats, weight: int, values: Floats, heads: Floats, count: int
+) -> None:
+    for head in range(count):
+        vector = heads[head * op.width :]
+        if weight != NONE:
+            rowwise.rms_norm(vector, constants[weight:][: op.width], op.epsilon, vector)
+        if op.angles != NONE:
+            rowwise.rotate(vector, values[op.angles :], op.width // 2)
+
+
+@routine
+def _adapt(
+    worker: Worker, op: Any, pairs: NDArray[np.void], scratch: Scratch, adapters: Ints, rows: int
+) -> None:
+    """Neighbouring rows with the same adapter are multiplied together."""
+    x = rows_at(scratch.values, op.input)
+    low_rank = rows_at(scratch.low_rank, 0)
+    out = rows_at(scratch.values, op.output)
+    start = 0
+    for end in range(1, rows + 1):
+        adapter = adapters[start]
+        if end == rows or adapters[end] != adapter:
+            if adapter != NONE:
+                multiply(worker, pairs[adapter, 0], x, low_rank, start, end, False)
+                multiply(worker, pairs[adapter, 1], low_rank, out, start, end, True)
+            start = end

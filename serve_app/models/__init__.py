@@ -1,0 +1,1 @@
+"""Model families, each written once against `Ops`. Nothing here knows a device or a format."""

@@ -1,0 +1,106 @@
+"""A family's forward pass as data. Its weights and its cache are read off that."""
+
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from serve_app.engine.cache_spec import CacheSpec
+from serve_app.errors import UnsupportedError
+from serve_app.models.ops import Activation, Attention, Embedding, Family, Head, Linear, Norm
+
+Op: TypeAlias = Embedding | Norm | Linear | Attention | Activation | Head
+Kind = TypeVar("Kind", bound=Op)
+
+_ALIGNMENT = 32  # the kernels pad each module's outputs to this, and cannot pad inside a module
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """The result of an op: [tokens, width]."""
+
+    parts: tuple[int, ...]  # its width, by the module that gives each part
+
+
+@dataclass(frozen=True)
+class Node:
+    """One call of an op."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    scale: float = 1.0
+
+
+class Graph:
+    """The ops that a family calls, in order. It is the `Ops` that only takes notes."""
+
+    def __init__(self, family: Family) -> None:
+        self.nodes: list[Node] = []
+        family.logits(self, family.forward(self))
+
+    def ops(self, kind: type[Kind]) -> list[Kind]:
+        return [node.op for node in self.nodes if isinstance(node.op, kind)]
+
+    @property
+    def head(self) -> Head:
+        [head] = self.ops(Head)
+        return head
+
+    @property
+    def norms(self) -> list[Norm]:
+        head_norms = [norm for op in self.ops(Attention) for norm in op.head_norms or ()]
+        return self.ops(Norm) + head_norms
+
+    @property
+    def module_shapes(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each linear module."""
+        return {
+            name: (outputs, linear.inputs)
+            for linear in self.ops(Linear)
+            for name, outputs in linear.modules.items()
+        }
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec.paged((op.shape, op.window) for op in self.ops(Attention))
+
+    def embed(self, embedding: Embedding, scale: float = 1.0) -> Value:
+        return self._add(embedding, (), (embedding.width,), scale)
+
+    def add_norm(
+        self, x: Value, residual: Value | None, norm: Norm, scale: float = 1.0
+    ) -> tuple[Value, Value]:
+        if residual is None:
+            return self._add(norm, (x,), x.parts), x
+        normed = Value(x.parts)
+        total = Value(x.parts)
+        self.nodes.append(Node(norm, (x, residual), (normed, total), scale))
+        return normed, total
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        return self._add(linear, (x,), tuple(linear.modules.values()))
+
+    def attention(self, qkv: Value, attention: Attention) -> Value:
+        _check_split(qkv, attention.qkv_widths)
+        return self._add(attention, (qkv,), attention.qkv_widths[:1])
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        half = sum(x.parts) // 2
+        _check_split(x, (half, half))
+        return self._add(activation, (x,), (half,))
+
+    def logits(self, x: Value, head: Head, scale: float = 1.0) -> Value:
+        return self._add(head, (x,), (head.embedding.vocabulary,), scale)
+
+    def _add(
+        self, op: Op, inputs: tuple[Value, ...], parts: tuple[int, ...], scale: float = 1.0
+    ) -> Value:
+        output = Value(parts)
+        self.nodes.append(Node(op, inputs, (output,), scale))
+        return output
+
+
+def _check_split(value: Value, widths: tuple[int, ...]) -> None:
+    if value.parts != widths and any(width % _ALIGNMENT for width in widths):
+        raise UnsupportedError(
+            f"a module of it has parts of {list(widths)} outputs, not multiples of {_ALIGNMENT}"
+        )

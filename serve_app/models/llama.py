@@ -1,0 +1,105 @@
+"""Llama, and SmolLM up to 2. Families that differ in a few points extend it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from serve_app.engine.cache_spec import AttentionShape
+from serve_app.errors import UnsupportedError
+from serve_app.models.ops import Activation, Attention, Embedding, Head, Linear, Norm, Ops, T
+from serve_app.models.rotary import read_rotary
+
+
+@dataclass(frozen=True)
+class DecoderLayer:
+    """Attention and then a gated MLP, each behind a norm."""
+
+    input_norm: Norm
+    qkv_proj: Linear
+    attention: Attention
+    o_proj: Linear
+    post_attention_norm: Norm
+    gate_up_proj: Linear
+    down_proj: Linear
+
+
+class Llama:
+    """A decoder with RMS norms, RoPE, grouped-query attention and SwiGLU."""
+
+    # What transformers assumes for keys that config.json leaves out.
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+    }
+    embedding_scale = 1.0
+    residual_scale = 1.0
+    logits_scale = 1.0
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config = config = {**self.DEFAULTS, **config}
+        if config["hidden_act"] != "silu":
+            raise UnsupportedError(f"it has no {config['hidden_act']!r} activation")
+        self.hidden_size = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        self.shape = AttentionShape(
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or self.hidden_size // heads,
+        )
+        self.rotary = read_rotary(config, self.shape.head_dim)
+        self.embedding = Embedding("model.embed_tokens", config["vocab_size"], self.hidden_size)
+        self.layers = [self.make_layer(index) for index in range(config["num_hidden_layers"])]
+        self.norm = self.make_norm("model.norm", self.hidden_size)
+        self.head = Head("lm_head", self.embedding, tied=config["tie_word_embeddings"])
+
+    def forward(self, ops: Ops[T]) -> T:
+        x = ops.embed(self.embedding, self.embedding_scale)
+        residual: T | None = None
+        for layer in self.layers:
+            x, residual = ops.add_norm(x, residual, layer.input_norm, self.residual_scale)
+            x = ops.linear(x, layer.qkv_proj)
+            x = ops.attention(x, layer.attention)
+            x = ops.linear(x, layer.o_proj)
+            x, residual = ops.add_norm(x, residual, layer.post_attention_norm, self.residual_scale)
+            x = ops.linear(x, layer.gate_up_proj)
+            x = ops.activate(x, Activation.SWIGLU)
+            x = ops.linear(x, layer.down_proj)
+        hidden, _ = ops.add_norm(x, residual, self.norm, self.residual_scale)
+        return hidden
+
+    def logits(self, ops: Ops[T], hidden: T) -> T:
+        return ops.logits(hidden, self.head, self.logits_scale)
+
+    def make_layer(self, index: int) -> DecoderLayer:
+        at = f"model.layers.{index}"
+        attention = self.make_attention(index)
+        queries, keys, values = attention.qkv_widths
+        qkv = {
+            f"{at}.self_attn.q_proj": queries,
+            f"{at}.self_attn.k_proj": keys,
+            f"{at}.self_attn.v_proj": values,
+        }
+        gate_up_proj, down_proj = self.make_mlp(at)
+        return DecoderLayer(
+            input_norm=self.make_norm(f"{at}.input_layernorm", self.hidden_size),
+            qkv_proj=Linear(qkv, self.hidden_size),
+            attention=attention,
+            o_proj=Linear({f"{at}.self_attn.o_proj": self.hidden_size}, queries),
+            post_attention_norm=self.make_norm(f"{at}.post_attention_layernorm", self.hidden_size),
+            gate_up_proj=gate_up_proj,
+            down_proj=down_proj,
+        )
+
+    def make_attention(self, layer: int) -> Attention:
+        return Attention(layer, self.shape, scale=self.shape.head_dim**-0.5, rotary=self.rotary)
+
+    def make_mlp(self, at: str) -> tuple[Linear, Linear]:
+        inner = self.config["intermediate_size"]
+        gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
+        down = {f"{at}.mlp.down_proj": self.hidden_size}
+        return Linear(gate_up, self.hidden_size), Linear(down, inner)
+
+    def make_norm(self, name: str, width: int) -> Norm:
+        return Norm(name, width, float(self.config["rms_norm_eps"]))

@@ -1,0 +1,126 @@
+"""The operations that a family is written in, and the weights that they take.
+
+A weight here is only a name and a shape; a backend loads it. The operations are coarse, so that
+each backend can fuse the work inside one. Every value is [tokens, width].
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.engine.cache_spec import NO_WINDOW, AttentionShape
+
+T = TypeVar("T")  # a backend's value
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    """A table with a row for each token id."""
+
+    name: str
+    vocabulary: int
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """The matrix that gives logits. It has the embedding's shape, and if tied its values too."""
+
+    name: str
+    embedding: Embedding
+    tied: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Linear modules that read the same input. Each has a bias if the checkpoint stores one."""
+
+    modules: Mapping[str, int]  # each one's name and outputs, which are returned side by side
+    inputs: int
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.modules))
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """An RMS norm."""
+
+    name: str
+    width: int
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """A rotary position embedding (RoPE), which pairs a head's first half with its second."""
+
+    frequencies: NDArray[np.float32]  # [head_dim / 2], in radians a position
+    scale: float  # a factor on each rotated pair
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Causal self-attention over the KV cache, after head norms and RoPE if it has them."""
+
+    layer: int
+    shape: AttentionShape
+    scale: float  # of the products of queries and keys
+    window: int = NO_WINDOW
+    rotary: Rotary | None = None
+    head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        heads, kv_heads, head_dim = self.shape
+        return heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
+
+
+class Activation(Enum):
+    """The function between an MLP's two products."""
+
+    SWIGLU = auto()  # silu(first half) * second half
+
+
+class Ops(Protocol[T]):
+    """What a backend can compute, on the batch that it is running."""
+
+    def embed(self, embedding: Embedding, scale: float = 1.0) -> T:
+        """The rows of the batch's tokens, times `scale`."""
+        ...
+
+    def add_norm(self, x: T, residual: T | None, norm: Norm, scale: float = 1.0) -> tuple[T, T]:
+        """The norm of the sum `residual + scale * x`, and that sum. With no residual it is `x`."""
+        ...
+
+    def linear(self, x: T, linear: Linear) -> T:
+        """This includes each token's LoRA adapter."""
+        ...
+
+    def attention(self, qkv: T, attention: Attention) -> T:
+        """Cache the keys and values, and attend. `qkv` may be overwritten."""
+        ...
+
+    def activate(self, x: T, activation: Activation) -> T: ...
+
+    def logits(self, x: T, head: Head, scale: float = 1.0) -> T:
+        """For just the rows that need logits, times `scale`."""
+        ...
+
+
+class Family(Protocol):
+    """A model's architecture at the sizes of one config.json.
+
+    Its methods must call the same ops each time, since a backend may record them once.
+    """
+
+    def forward(self, ops: Ops[T]) -> T:
+        """The last hidden states."""
+        ...
+
+    def logits(self, ops: Ops[T], hidden: T) -> T: ...

@@ -1,0 +1,41 @@
+"""Which family a config.json describes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from serve_app.errors import UnsupportedError
+from serve_app.models.granite import Granite, Granite4
+from serve_app.models.graph import Graph
+from serve_app.models.llama import Llama
+from serve_app.models.mistral import Mistral
+from serve_app.models.ops import Family
+from serve_app.models.qwen2 import Qwen2
+from serve_app.models.qwen3 import Qwen3
+from serve_app.models.smollm3 import SmolLM3
+
+FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type`
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "granite": Granite,
+    "granitemoehybrid": Granite4,
+    "smollm3": SmolLM3,
+}
+
+
+def family_for(config: Mapping[str, Any]) -> Family:
+    """Raises UnsupportedError for anything that the ops would not compute exactly."""
+    model_type = config.get("model_type")
+    if model_type not in FAMILIES:
+        raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {model_type!r}")
+    if config.get("auto_map"):
+        raise UnsupportedError("the checkpoint has model code of its own")
+    try:
+        family = FAMILIES[model_type](config)
+    except KeyError as error:
+        raise UnsupportedError(f"config.json lacks {error}") from None
+    except (ArithmeticError, IndexError, TypeError) as error:
+        raise UnsupportedError(f"config.json has a value that makes no sense: {error}") from None
+    Graph(family)  # refuses sizes that an op cannot take
+    return family

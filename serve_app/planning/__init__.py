@@ -1,0 +1,1 @@
+"""How GPUs, cores, memory and replicas are divided, as functions of a config."""

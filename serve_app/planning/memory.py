@@ -1,0 +1,83 @@
+"""The sizes of a model's weights, and of a KV cache in main memory. Sizes are in bytes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from serve_app.engine.config import EngineConfig
+from serve_app.errors import SetupError
+from serve_app.planning.gpu_memory import GIB
+from serve_app.weights.tensors import Header
+
+_BITS = {  # a weight's, with its share of its group's scale and zero point
+    "float32": 32,
+    "float16": 16,
+    "bfloat16": 16,
+    "int8": 8.75,
+    "int4": 4.75,
+}
+_MODEST_CACHE = 4 * GIB
+
+
+def weight_bytes(
+    config: EngineConfig, model_config: Mapping[str, Any], headers: Mapping[str, Header]
+) -> int:
+    """An estimate of what tensors take once they are loaded, given their config.json."""
+    counted = dict(headers)
+    if model_config.get("tie_word_embeddings") and len(_tables(model_config, headers)) > 1:
+        counted.pop("lm_head.weight", None)  # a copy of the embedding
+    tables = _tables(model_config, counted)
+    is_stored_quantized = any(h.float_type is None and len(h.shape) == 2 for h in headers.values())
+    # Beside quantized layers, the embedding and the head have 8 bits. A GPU keeps them as floats.
+    has_int8_tables = config.device == "cpu" and (is_stored_quantized or config.quantize != "none")
+    bits = 0.0
+    for name, header in counted.items():
+        if header.float_type is None:
+            bits += header.size * header.bits
+        elif name in tables and has_int8_tables:
+            bits += header.size * _BITS["int8"]
+        elif name not in tables and config.quantize != "none":
+            bits += header.size * _BITS[config.quantize]
+        else:
+            bits += header.size * _float_bits(config, model_config, header)
+    return int(bits / 8)
+
+
+def _tables(model_config: Mapping[str, Any], headers: Mapping[str, Header]) -> set[str]:
+    """The embedding and the head."""
+    vocabulary = model_config.get("vocab_size")
+    return {name for name, h in headers.items() if len(h.shape) == 2 and h.shape[0] == vocabulary}
+
+
+def _float_bits(config: EngineConfig, model_config: Mapping[str, Any], header: Header) -> float:
+    if config.dtype != "auto":
+        return _BITS[config.dtype]
+    if config.device == "cpu":
+        return header.bits
+    return min(header.bits, _BITS.get(stated_dtype(model_config), 16))
+
+
+def stated_dtype(model_config: Mapping[str, Any]) -> str:
+    """The type that a GPU computes in, unless the config names one."""
+    return str(model_config.get("dtype") or model_config.get("torch_dtype") or "float16")
+
+
+def check_weights_fit(config: EngineConfig, needed: int, free: int) -> None:
+    """Refuse a model before loading it would have the process killed."""
+    if needed > free:
+        advice = "choose a smaller model" if config.quantize == "int4" else "try 'quantize: int4'"
+        raise SetupError(
+            f"its weights need {needed / GIB:.1f} GiB, but {free / GIB:.1f} are free; {advice}"
+        )
+
+
+def kv_block_count(config: EngineConfig, block_bytes: int, context_blocks: int, free: int) -> int:
+    if config.kv_cache_gb:
+        budget = int(config.kv_cache_gb * GIB)
+    else:
+        # Cached prefixes fill any budget in the end, so stay modest unless one context needs more.
+        one_context = context_blocks * block_bytes
+        wanted = max(one_context, min(config.max_batch * one_context, _MODEST_CACHE))
+        budget = min(wanted, free // 2)
+    if budget < block_bytes:
+        raise SetupError(f"kv_cache_gb must be at least {block_bytes / GIB:.2g}, one block's size")
+    return budget // block_bytes

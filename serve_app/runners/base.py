@@ -1,0 +1,17 @@
+"""What all runners share."""
+
+from serve_app.backends.context import LoadContext
+
+
+class BaseRunner:
+    """The parts of a `Runner` that follow from the config alone."""
+
+    def __init__(self, context: LoadContext) -> None:
+        self.context = context
+        self.device = context.config.device
+        self.adapter_names = list(context.adapters)
+        self.max_context = context.card.max_context
+        self.max_step_tokens = context.config.max_step_tokens
+
+    def release(self, sequence_id: int) -> None:
+        """A paged cache keeps nothing outside its blocks."""

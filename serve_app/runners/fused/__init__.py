@@ -1,1 +1,0 @@
-"""Llama-shaped decoders on our own CPU kernels, with no torch."""

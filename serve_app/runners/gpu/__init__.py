@@ -1,1 +1,0 @@
-"""What runners need on a GPU: its share of memory, and the place of each layer."""

@@ -1,0 +1,64 @@
+"""Our own forward pass: a family from `models/` on a backend from `backends/`."""
+
+from typing import Any, Protocol
+
+from serve_app.backends.context import LoadContext
+from serve_app.backends.cpu.backend import CpuBackend
+from serve_app.engine.batch import Batch
+from serve_app.engine.cache_spec import CacheSpec
+from serve_app.engine.sampling import Sampler
+from serve_app.models.ops import Family
+from serve_app.models.registry import family_for
+from serve_app.runners.base import BaseRunner
+
+
+class Backend(Protocol):
+    """A family's weights and KV cache on one kind of device, and its ops on them."""
+
+    @property
+    def cache_spec(self) -> CacheSpec: ...
+
+    @property
+    def block_count(self) -> int: ...
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+    def forward(self, batch: Batch) -> Any: ...
+
+
+class NativeRunner(BaseRunner):
+    """Runs the family that the checkpoint's config.json names."""
+
+    def __init__(self, context: LoadContext) -> None:
+        super().__init__(context)
+        self.backend = self.open_backend(family_for(context.checkpoint.config))
+        self.cache_spec = self.backend.cache_spec
+        self.block_count = self.backend.block_count
+        self.sampler = self.backend.sampler
+
+    def open_backend(self, family: Family) -> Backend:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> Any:
+        return self.backend.forward(batch)
+
+
+class FusedRunner(NativeRunner):
+    """The native runner on the CPU kernels. It imports no torch."""
+
+    name = "fused"
+
+    def open_backend(self, family: Family) -> Backend:
+        return CpuBackend(family, self.context)
+
+
+class FusedGpuRunner(NativeRunner):
+    """The native runner on torch: for GPUs, and on CPU tensors for checking."""
+
+    name = "fused-gpu"
+
+    def open_backend(self, family: Family) -> Backend:
+        from serve_app.backends.torch.backend import TorchBackend
+
+        return TorchBackend(family, self.context)

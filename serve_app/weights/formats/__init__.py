@@ -1,0 +1,1 @@
+"""How checkpoints store linear modules: a file for each format."""

@@ -1,0 +1,85 @@
+"""What a weight format is, and the two kinds of weight that every format is read into."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.arithmetic import ceil_div
+from serve_app.errors import SetupError
+from serve_app.weights.tensors import Tensors
+
+_PIECE = 1 << 20  # numbers read at once, which bounds the memory that loading needs
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Floats, [outputs, inputs]. They are read some outputs at a time, to bound memory."""
+
+    outputs: int
+    inputs: int
+    dtype: np.dtype[Any]
+    read: Callable[[slice], NDArray[Any]]
+    bias: NDArray[Any] | None = None
+
+    @classmethod
+    def of(cls, values: NDArray[Any], bias: NDArray[Any] | None = None) -> Self:
+        outputs, inputs = values.shape
+        return cls(outputs, inputs, values.dtype, values.__getitem__, bias)
+
+
+@dataclass(frozen=True)
+class GroupQuantized:
+    """Integer codes: weight[output, input] = scales[g, output] * (code - zeros[g, output]).
+
+    Here g = groups[input]. `read` gives some outputs' codes as [inputs * bits / 32, outputs]
+    words, each output's as one little-endian stream of bits.
+    """
+
+    outputs: int
+    inputs: int
+    bits: int
+    scales: NDArray[np.float16]  # [groups, outputs]
+    zeros: NDArray[np.uint8]
+    groups: NDArray[np.int32]  # [inputs]
+    read: Callable[[slice], NDArray[Any]]
+    bias: NDArray[Any] | None = None
+
+
+LinearWeight: TypeAlias = Dense | GroupQuantized
+
+
+class WeightFormat(Protocol):
+    """One way to store linear modules. A checkpoint can have floats beside any other."""
+
+    def modules(self, tensor_names: Iterable[str]) -> set[str]:
+        """Those that are stored this way."""
+        ...
+
+    def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LinearWeight:
+        """A module's weight, without its bias."""
+        ...
+
+
+@dataclass(frozen=True)
+class QuantizationSettings:
+    """What a checkpoint says of its quantization. Tools differ in where, and in their keys."""
+
+    sources: Sequence[Mapping[str, Any]]  # the most trusted first
+
+    def get(self, *aliases: str) -> Any:
+        values = (source.get(key) for source in self.sources for key in aliases)
+        return next((value for value in values if value is not None), None)
+
+
+def unreadable(problem: str) -> SetupError:
+    advice = "use a GPTQ checkpoint of 2, 3, 4 or 8 bits, or the original weights"
+    return SetupError(f"{problem}; {advice}")
+
+
+def pieces(outputs: int, numbers_each: int) -> list[slice]:
+    """The outputs to read at once. Each piece starts at a multiple of 32, as a tile does."""
+    step = 32 * ceil_div(max(1, _PIECE // numbers_each), 32)
+    return [slice(start, min(outputs, start + step)) for start in range(0, outputs, step)]

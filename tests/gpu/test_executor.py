@@ -1,0 +1,345 @@
+"""Whole models through the GPU path, against transformers."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
+
+from benchmarks import gpu as benchmark
+from benchmarks.random_models import gpu_engine, random_model, save_model
+from serve_app.backends.torch.checks import probe_chunk, use_gptq_kernel
+from serve_app.backends.torch.devices import CudaGpus
+from serve_app.backends.torch.graphs import DecodeBuffers, DecodeGraphs, bucket_sizes
+from serve_app.backends.torch.weights import buffer_bytes
+from serve_app.engine.batch import Batch, Chunk
+from serve_app.errors import SetupError
+from serve_app.kernels import reference
+from serve_app.types import Job, SamplingParams
+from tests.gpu.hardware import DEVICE, HALF, HAS_CUDA, CpuAsGpus, worst_row_error
+from tests.support.fake_runner import Knowing
+
+cuda = pytest.importorskip("serve_app.kernels.cuda")
+
+GPTQ = Path(__file__).parents[1] / "data" / "gptq"
+PROMPTS = [np.random.default_rng(n).integers(3, 331, n).tolist() for n in (30, 2, 15)]
+GPUS = CudaGpus if HAS_CUDA else CpuAsGpus
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(monkeypatch):
+    if not HAS_CUDA:  # the interpreter runs them one by one
+        monkeypatch.setattr(cuda.attention, "_ENOUGH_PROGRAMS", 1)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """A float32 model of one layer, saved in `tmp_path`."""
+    model = random_model(
+        "llama-tiny", torch.float32, DEVICE, initializer_range=0.1, num_hidden_layers=1
+    )
+    save_model(model, tmp_path)
+    return model
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The number of rows in each step that ran as a graph."""
+    rows, run_graph = [], DecodeGraphs.run
+
+    def counting(graphs, batch):
+        rows.append(len(batch.tokens))
+        return run_graph(graphs, batch)
+
+    monkeypatch.setattr(DecodeGraphs, "run", counting)
+    return rows
+
+
+def run(engine, steps=4, adapters=(None, None, None)):
+    """Greedy answers to all prompts at once, with every token scored."""
+    sampling = SamplingParams(max_tokens=steps, temperature=0, logprobs=0, score_prompt=True)
+    jobs = (Job(p, sampling, adapter=a) for p, a in zip(PROMPTS, adapters, strict=True))
+    sequences = [engine.add(job) for job in jobs]
+    while not engine.idle:
+        engine.step()
+    return [sequence.report() for sequence in sequences]
+
+
+def check_answer(model, prompt, answer, bound=1e-3):
+    """Near-ties may go either way, so each token must be within `bound` of transformers' best."""
+    ids = torch.tensor([prompt + answer.tokens], device=model.device)
+    logprobs = model(ids, use_cache=False).logits[0, :-1].float().log_softmax(1)
+    want = logprobs.gather(1, ids[0, 1:, None])[:, 0]
+    got = [score.logprob for score in answer.prompt_scores + answer.scores]
+    assert answer.finish_reason == "length"
+    assert got == pytest.approx(want.tolist(), abs=bound)
+    assert (logprobs.max(1).values - want)[len(prompt) - 1 :].max() <= bound
+
+
+def check_answers(model, engine, bound=1e-3):
+    for prompt, answer in zip(PROMPTS, run(engine), strict=True):
+        check_answer(model, prompt, answer, bound)
+
+
+# Real layers, but two of them. The bounds are in nats, where the logits spread over about 1.3.
+REAL = [("llama-8b", False), ("llama-8b", True), ("bigcode-15b", True)]
+CASES = [("llama-tiny", False, torch.float32, 1e-3), ("bigcode-tiny", True, torch.float16, 1e-2)]
+CASES += [(shape, bits, HALF, 0.25) for shape, bits in REAL if HAS_CUDA]
+
+
+@pytest.mark.parametrize(("shape", "four_bits", "dtype", "bound"), CASES)
+def test_generation_through_kernels_and_graphs(
+    shape, four_bits, dtype, bound, tmp_path, caplog, replays
+):
+    model = random_model(shape, dtype, DEVICE, num_hidden_layers=2)
+    save_model(model, tmp_path, four_bits)
+    engine = gpu_engine(tmp_path, max_batch=4, kv_cache_gb=0.01)
+    wanted = ["attention", "gptq", "graphs"] if four_bits else ["attention", "graphs"]
+    assert benchmark.fast_paths(engine.runner) == wanted, caplog.text
+    assert engine.runner.name == ("fused-gpu" if shape.startswith("llama") else "paged")
+    replays.clear()
+    check_answers(model.float(), engine, bound)  # three sequences, padded to four
+    assert replays == [3] * 3
+    if dtype == torch.float32:  # here, since loading takes the interpreter long
+        check_drafts_in_a_graph_with_one_wait(model, engine, replays)
+
+
+def check_drafts_in_a_graph_with_one_wait(model, engine, replays):
+    prompt = PROMPTS[2][:14]  # so that the draft crosses into another block
+    want = model.generate(torch.tensor([prompt], device=DEVICE), max_new_tokens=5, do_sample=False)
+    engine.speculator.drafter = Knowing([want[0].tolist()], wrong_at={17})
+    sequence = engine.add(Job(prompt, SamplingParams(5, temperature=0, logprobs=0)))
+    engine.num_draft_tokens = engine.num_accepted_tokens = 0
+    engine.step()
+    replays.clear()
+    with HostReads() as reads:
+        engine.step()
+    engine.step()
+    assert (reads.seen, engine.num_draft_tokens, engine.num_accepted_tokens) == (["cpu"], 3, 2)
+    assert replays == [4, 1]
+    logprobs = model(want).logits[0, 13:-1].log_softmax(1).max(1).values
+    assert sequence.tokens.tolist() == want[0].tolist()
+    got = [score.logprob for score in sequence.progress.scores]
+    assert got == pytest.approx(logprobs.tolist(), abs=1e-3)
+
+
+def test_a_draft_model_shares_the_gpu(tiny, tmp_path, use_gpus):
+    if not HAS_CUDA:
+        use_gpus(CpuAsGpus(has_triton=False))
+    engine = gpu_engine(tmp_path, draft=str(tmp_path))
+    drafter = engine.speculator.drafter
+    drafter.cost = 0.1  # as if it were a tenth of the size
+    assert drafter.runner.block_count == 16384 // 16 < engine.runner.block_count
+    for prompt, answer in zip(PROMPTS, run(engine, 8), strict=True):
+        check_answer(tiny, prompt, answer)
+    assert engine.num_accepted_tokens > 3
+
+
+def test_an_act_order_checkpoint_with_a_short_group_gives_its_tools_logits(use_gpus, caplog):
+    if not HAS_CUDA:
+        use_gpus(CpuAsGpus(has_triton=False))  # to spare the interpreter the steps of a load
+    folder = GPTQ / "llama-4bit-g128-act-short-group"
+    runner = gpu_engine(folder, dtype="float32", max_batch=1, kv_cache_gb=0.01).runner
+    use_gptq_kernel(runner.backend.weights.modules)
+    assert "gptq" in benchmark.fast_paths(runner), caplog.text
+    expected = load_file(folder / "expected.safetensors")
+    tokens = expected["input_ids"][0, :20].tolist()
+    got = runner.forward(Batch.pack([Chunk(tokens, 0, [2, 0], 20, Job(tokens, SamplingParams()))]))
+    assert worst_row_error(got, expected["logits"][0, :20]) < 1e-4
+
+
+@pytest.mark.parametrize("runner", ["fused-gpu", "paged", "generic"])
+def test_the_reference_alone_as_on_a_mac(runner, tiny, tmp_path, use_gpus):
+    use_gpus(CpuAsGpus(has_triton=False))
+    engine = gpu_engine(tmp_path, runner=runner)
+    assert runner == "generic" or benchmark.fast_paths(engine.runner) == []
+    check_answers(tiny, engine)
+
+
+def test_a_tied_head_stays_one_parameter(use_gpus):
+    use_gpus(CpuAsGpus(has_triton=False))
+    model = gpu_engine(GPTQ / "bigcode-4bit-g128").runner.model
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_bfloat16_becomes_float16_on_a_t4(tiny, tmp_path, use_gpus):
+    use_gpus(CpuAsGpus(has_triton=False, has_bfloat16=False))
+    native = gpu_engine(tmp_path, dtype="bfloat16").runner.backend
+    assert {tensor.dtype for tensor in native.weights.modules.buffers()} == {torch.float16}
+    assert (
+        gpu_engine(tmp_path, dtype="bfloat16", runner="paged").runner.model.dtype == torch.float16
+    )
+
+
+@pytest.mark.parametrize(("quantize", "bound"), [("int8", 0.02), ("int4", 0.25)])
+def test_weights_can_be_quantized_at_load(quantize, bound, tmp_path, use_gpus):
+    if not HAS_CUDA:
+        use_gpus(CpuAsGpus(has_triton=False))
+    sizes = {"hidden_size": 120, "intermediate_size": 77, "head_dim": 20, "attention_bias": True}
+    model = random_model("llama-tiny", torch.float32, DEVICE, **sizes)
+    save_model(model, tmp_path)
+    runner = gpu_engine(tmp_path, quantize=quantize, kv_cache_gb=0.01).runner
+    stored = sum(weight.nbytes for weight in model.parameters())
+    assert buffer_bytes(runner.backend.weights.modules) < 0.6 * stored
+    got = runner.forward(Batch.pack([probe_chunk(PROMPTS[2])]))
+    want = model(torch.tensor([PROMPTS[2]], device=DEVICE)).logits[0]
+    assert 0 < worst_row_error(got, want) < bound
+
+
+@pytest.mark.parametrize("runner", ["fused-gpu", "paged"])
+def test_rows_with_an_adapter_share_a_batch_and_skip_the_graphs(runner, tiny, tmp_path, replays):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny, config).eval()
+    adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    adapters = {"a": str(tmp_path / "lora")}
+    engine = gpu_engine(tmp_path, runner=runner, adapters=adapters, max_batch=3, kv_cache_gb=0.01)
+    replays.clear()
+    answers = run(engine, 2, [None, "a", None])
+    assert replays == []
+    plain = engine.add(Job(PROMPTS[1], SamplingParams(2, temperature=0)))
+    engine.step()
+    engine.step()
+    assert replays == [1]
+    check_answer(adapted, PROMPTS[1], answers[1])
+    with adapted.disable_adapter():
+        check_answer(adapted, PROMPTS[2], answers[2])
+        want = adapted.generate(torch.tensor([PROMPTS[1]], device=DEVICE), max_new_tokens=2)
+    assert plain.tokens.tolist() == want[0].tolist()
+
+
+def test_wrong_kernels_are_logged_and_not_used(tmp_path, monkeypatch, caplog):
+    def refuse(*args):
+        raise RuntimeError("out of resource: shared memory")
+
+    model = random_model("llama-tiny", torch.float32, DEVICE)
+    save_model(model, tmp_path, four_bits=True)
+    attend = cuda.attend
+    monkeypatch.setattr(cuda, "attend", lambda *args: attend(*args) * 1.01)
+    monkeypatch.setattr(cuda, "multiply", refuse)
+    engine = gpu_engine(tmp_path, kv_cache_gb=0.01)
+    assert benchmark.fast_paths(engine.runner) == []
+    assert (
+        "attention kernels: ArithmeticError: it differs from the reference by 0.01" in caplog.text
+    )
+    assert "GPTQ kernel: RuntimeError: out of resource: shared memory" in caplog.text
+    check_answers(model, engine)
+
+
+def test_a_kernel_that_is_wrong_only_inside_the_model_is_not_used(tiny, tmp_path, monkeypatch):
+    def attend(query, *rest):
+        return reference.attend(query, *rest) * (2 if len(query) == 14 else 1)  # as in the probe
+
+    monkeypatch.setattr(cuda, "attend", attend)
+    assert benchmark.fast_paths(gpu_engine(tmp_path, kv_cache_gb=0.01).runner) == []
+
+
+def test_graphs_that_ignore_their_inputs_are_not_used(tiny, tmp_path, monkeypatch, caplog):
+    def capture_with_inputs_baked_in(gpus, work):
+        work()
+        logits = work.func.__self__._logits
+        captured = logits.clone()
+        return lambda: logits.copy_(captured)
+
+    monkeypatch.setattr(GPUS, "capture", capture_with_inputs_baked_in)
+    engine = gpu_engine(tmp_path, max_batch=1, kv_cache_gb=0.01)
+    assert benchmark.fast_paths(engine.runner) == ["attention"]
+    assert "in place of CUDA graphs: ArithmeticError" in caplog.text
+
+
+def test_static_buffers_stay_in_place_and_pad_into_the_spare_block():
+    buffers = DecodeBuffers(4, 64, 9, DEVICE)
+    tokens, wanted, layout = buffers.inputs(4)  # what a graph holds on to
+    assert layout.slots.tolist() == [9 * 16] * 4
+    job = Job([0], SamplingParams())
+    buffers.fill(Batch.pack([Chunk([7], 40, [1, 2, 3], 1, job)] * 4), 4)
+    buffers.fill(Batch.pack([Chunk([5], 17, [6, 4], 1, job), Chunk([8], 3, [2], 1, job)]), 4)
+    assert tokens.tolist() == [5, 8, 0, 0]
+    assert layout.positions.tolist() == [17, 3, 0, 0]
+    assert layout.slots.tolist() == [4 * 16 + 1, 2 * 16 + 3, 9 * 16, 9 * 16]
+    assert layout.tables[:, 0].tolist() == [6, 2, 9, 9]
+    assert layout.tables[0, 1] == 4
+    assert layout.runs.tolist() == [[row, 1] for row in wanted.tolist()]
+    assert [bucket_sizes(n) for n in (1, 40)] == [[1], [1, 2, 4, 8, 16, 32, 40]]
+
+
+class HostReads(TorchFunctionMode):
+    NAMES = ("cpu", "item", "tolist", "nonzero", "unique", "__bool__", "__int__", "__float__")
+
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in self.NAMES:
+            self.seen.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def test_the_host_waits_once_a_step(tiny, tmp_path):
+    engine = gpu_engine(tmp_path, max_batch=2, kv_cache_gb=0.01)
+    engine.add(Job(PROMPTS[1], SamplingParams(top_p=0.9, logprobs=2, score_prompt=True)))
+    engine.add(Job(PROMPTS[1], SamplingParams(repetition_penalty=1.1, logit_bias={3: 1.0})))
+    for _ in ("prefill", "decode"):
+        with HostReads() as reads:
+            engine.step()
+        assert reads.seen == ["cpu"]
+    if HAS_CUDA:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            engine.step()
+            torch.cuda.set_sync_debug_mode("default")
+        assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+def test_torchs_out_of_memory_error_is_survived(tiny, tmp_path, use_gpus):
+    def allow_eight_tokens(module, args):
+        if args[0].shape[-2] > 8:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    use_gpus(CpuAsGpus(has_triton=False))
+    engine = gpu_engine(tmp_path)
+    engine.runner.backend.weights.modules[-1][0].register_forward_pre_hook(allow_eight_tokens)
+    check_answers(tiny, engine)
+    for runner in ("paged", "generic"):
+        engine = gpu_engine(tmp_path, runner=runner)
+        engine.runner.model.model.layers[0].mlp.register_forward_pre_hook(allow_eight_tokens)
+        check_answers(tiny, engine)
+
+
+def test_weights_beyond_the_share_fail_the_start(tiny, tmp_path, use_gpus):
+    use_gpus(CpuAsGpus(share=0.5))
+    with pytest.raises(SetupError, match=r"'gpu: 0\.5' has room .* at least 'gpu: 0\.95'"):
+        gpu_engine(tmp_path)
+
+
+def test_the_benchmark_reports_a_row_for_each_load(use_gpus, capsys):
+    if not HAS_CUDA:
+        use_gpus(CpuAsGpus(has_triton=False))
+    rate = benchmark.copy_bandwidth(DEVICE.type, 1 << 20)
+    benchmark.report(["llama-tiny:4bit"], [1, 3], 2, DEVICE.type, rate)
+    rows = [line.split(" | ")[1:] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [(row[0], row[1], len(row)) for row in rows] == [("llama-tiny:4bit", n, 7) for n in "13"]
+
+
+@needs_cuda
+def test_a_share_is_filled_and_cannot_be_exceeded(tiny, tmp_path):
+    total = torch.cuda.get_device_properties(0).total_memory
+    engine = gpu_engine(tmp_path, gpu_share=0.4)
+    check_answers(tiny, engine)
+    assert 0.3 * total < torch.cuda.memory_reserved() < 0.4 * total
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(total // 5, dtype=torch.uint8, device=DEVICE)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_a_model_split_over_two_gpus(tmp_path):
+    model = random_model("llama-tiny", torch.float32, DEVICE)
+    save_model(model, tmp_path)
+    engine = gpu_engine(tmp_path, gpu_share=2, kv_cache_gb=0.01)
+    assert [device.index for device in engine.runner.backend.executor.cache.devices] == [0, 1]
+    check_answers(model, engine)

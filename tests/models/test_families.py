@@ -1,0 +1,112 @@
+"""Every family in `models/`, on both backends, against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from serve_app.engine.core import Engine
+from serve_app.models.registry import FAMILIES
+from serve_app.weights.files import ModelFiles
+from tests.support.models import (
+    PROMPTS,
+    check_greedy,
+    engine_for,
+    finish,
+    greedy_reference,
+    job,
+    logits_in_chunks,
+    tiny_model,
+)
+
+TOKENS = np.random.default_rng(0).integers(3, 331, 100).tolist()
+RUNNERS = ["fused", "fused-gpu"]
+SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 3.0,
+}
+DENSE = {"num_local_experts": 0, "shared_intermediate_size": 64, "layer_types": ["attention"] * 2}
+LAYOUTS = {  # one of each family, with all that sets it apart
+    "llama": {},
+    "mistral": {"sliding_window": 21},
+    "qwen2": {**WINDOW, "max_window_layers": 1},
+    "qwen3": {"head_dim": 24},
+    "granite": MULTIPLIERS,
+    "granitemoehybrid": {**MULTIPLIERS, **DENSE, "position_embedding_type": "rope"},
+    "smollm3": {**WINDOW, "no_rope_layer_interval": 2},
+}
+VARIANTS = {
+    **{family: {"family": family, **layout} for family, layout in LAYOUTS.items()},
+    "tied": {"tie_word_embeddings": True},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "float16": {"dtype": torch.float16},
+    "one layer": {"num_hidden_layers": 1},
+    "odd sizes": {"hidden_size": 60, "intermediate_size": 77, "head_dim": 20},
+    "one kv head": {"hidden_size": 104, "num_attention_heads": 26, "num_key_value_heads": 1},
+    "no grouping": {"num_key_value_heads": 4, "head_dim": 48},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}},
+    "yarn": {"rope_parameters": {"rope_type": "yarn", **SCALED}},
+    "llama3 rope": {"rope_parameters": LLAMA3 | SCALED},
+    "qwen2, no window": {"family": "qwen2"},
+    "granite 4, no rope": {"family": "granitemoehybrid", **DENSE},
+    "smollm3, no window": {"family": "smollm3", "no_rope_layers": [0, 1]},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(variant, tmp_path):
+    want = tiny_model(tmp_path, **VARIANTS[variant])(torch.tensor([TOKENS])).logits[0].detach()
+    for runner in RUNNERS:
+        got = logits_in_chunks(engine_for(tmp_path, runner=runner).runner, TOKENS, [45, 1, 1, 53])
+        np.testing.assert_allclose(got, want, atol=1e-4, err_msg=runner)
+
+
+@pytest.mark.parametrize("runner", ["auto", "fused-gpu"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_in_a_batch_from_the_prefix_cache_and_after_preemption(family, runner, tmp_path):
+    model = tiny_model(tmp_path, family, **LAYOUTS[family])
+    engine = engine_for(tmp_path, runner=runner)
+    assert engine.runner.name == runner.replace("auto", "fused")
+    check_greedy(model, engine)
+    [again] = finish(engine, job(PROMPTS[0], max_tokens=12))
+    assert (again.cached_tokens, again.tokens) == (144, greedy_reference(model, PROMPTS[0], 12))
+    engine.runner.block_count = 4  # either answer alone fills them
+    prompts = [PROMPTS[0][:14], PROMPTS[2][:14]]
+    answers = finish(Engine(engine.runner, 4), *(job(p, max_tokens=40) for p in prompts))
+    assert [a.tokens for a in answers] == [greedy_reference(model, p, 40) for p in prompts]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "granite", "smollm3"])
+def test_what_config_json_leaves_out_is_as_transformers_assumes(family, tmp_path):
+    """Only the sizes are stated. Four layers, so that one of SmolLM3's has no RoPE."""
+    tied = transformers.AutoConfig.for_model(family).tie_word_embeddings
+    model = tiny_model(tmp_path, family, num_hidden_layers=4, tie_word_embeddings=tied)
+    config = json.loads((tmp_path / "config.json").read_text())
+    sizes = [key for key in config if key.endswith(("_size", "_heads", "hidden_layers"))]
+    kept = {key: config[key] for key in ("model_type", "max_position_embeddings", *sizes)}
+    (tmp_path / "config.json").write_text(json.dumps(kept))
+    got = logits_in_chunks(engine_for(tmp_path, runner="fused").runner, TOKENS)
+    np.testing.assert_allclose(got, model(torch.tensor([TOKENS])).logits[0].detach(), atol=2e-4)
+
+
+def test_the_real_granite_4():
+    folder = ModelFiles.locate("ibm-granite/granite-4.0-350m").weights_folder()
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    engine = engine_for(folder)
+    [answer] = finish(engine, job(prompt, max_tokens=8))
+    assert (engine.runner.name, "Paris" in tokenizer.decode(answer.tokens)) == ("fused", True)
+    text = prompt + answer.tokens
+    with torch.no_grad():
+        want = model(torch.tensor([text]), use_cache=False).logits[0]
+    np.testing.assert_allclose(logits_in_chunks(engine.runner, text), want, atol=2e-3)

@@ -1,0 +1,34 @@
+import pytest
+
+from serve_app.errors import UnsupportedError
+from serve_app.models.registry import family_for
+from tests.support.models import TINY
+
+LLAMA = TINY | {"model_type": "llama"}
+GRANITE_4 = {
+    "model_type": "granitemoehybrid",
+    "num_local_experts": 0,
+    "layer_types": ["attention"] * 2,
+    "shared_intermediate_size": 64,
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "opt"}, "it serves llama, .*, not 'opt'"),
+        ({"hidden_act": "gelu"}, "no 'gelu' activation"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "model code of its own"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "no dynamic rotary"),
+        ({"partial_rotary_factor": 0.5}, "no partial or modified"),
+        ({"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ({"num_attention_heads": 0}, "makes no sense"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "makes no sense"),
+        (GRANITE_4 | {"num_local_experts": 8}, "no experts"),
+        (GRANITE_4 | {"layer_types": ["mamba", "attention"]}, "no Mamba layers"),
+        (GRANITE_4 | {"shared_intermediate_size": 40}, r"parts of \[40, 40\] outputs"),
+    ],
+)
+def test_what_the_ops_would_not_compute_exactly_is_refused(changes, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        family_for(LLAMA | changes)
