@@ -1,16 +1,18 @@
 """Finding a family's weights in a checkpoint, in the same way for every backend."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.backends.context import LoadContext
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Head, Linear, Norm
+from serve_app.models.ops import Embedding, Head, Linear, Norm
 from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.formats.base import LinearWeight, pieces
 from serve_app.weights.lora import Adapter, LowRank, check_fit
+from serve_app.weights.names import match_names
 
 
 def read_linear(checkpoint: Checkpoint, linear: Linear) -> list[LinearWeight]:
@@ -19,14 +21,21 @@ def read_linear(checkpoint: Checkpoint, linear: Linear) -> list[LinearWeight]:
 
 
 def read_norm(checkpoint: Checkpoint, norm: Norm) -> NDArray[np.float32]:
-    return checkpoint.tensor(f"{norm.name}.weight", (norm.width,)).astype(np.float32)
+    """[1, width]: its weight. For a layer norm, a second row has the bias."""
+    kinds = ("weight", "bias") if norm.centered else ("weight",)
+    rows = [checkpoint.tensor(f"{norm.name}.{kind}", (norm.width,)) for kind in kinds]
+    return np.array(rows, np.float32)
+
+
+def read_positions(checkpoint: Checkpoint, table: Embedding) -> NDArray[Any]:
+    return checkpoint.tensor(f"{table.name}.weight", (table.rows, table.width))
 
 
 def read_embedding_and_head(checkpoint: Checkpoint, head: Head) -> list[LinearWeight]:
     """Just one weight, if it is to serve as both."""
 
     def read(name: str) -> LinearWeight:
-        return checkpoint.linear(name, head.embedding.vocabulary, head.embedding.width)
+        return checkpoint.linear(name, head.embedding.rows, head.embedding.width)
 
     if not head.tied or head.name in checkpoint.quantized_modules:
         return [read(head.embedding.name), read(head.name)]
@@ -40,12 +49,15 @@ def read_embedding_and_head(checkpoint: Checkpoint, head: Head) -> list[LinearWe
 
 
 def checked_adapters(context: LoadContext, graph: Graph) -> list[Adapter]:
-    """In the order by which a batch names them."""
+    """Each by the family's names, and in the order by which a batch numbers them."""
     shapes = graph.module_shapes
+    adapters = []
     for adapter in context.adapters.values():
+        ours = {theirs: name for name, theirs in match_names(adapter, shapes).items()}
         for name, pair in adapter.items():
-            check_fit(name, pair, shapes.get(name))
-    return list(context.adapters.values())
+            check_fit(name, pair, shapes[ours[name]] if name in ours else None)
+        adapters.append({ours[name]: pair for name, pair in adapter.items()})
+    return adapters
 
 
 def merge_adapter(

@@ -35,10 +35,14 @@ class Graph:
 
     def __init__(self, family: Family) -> None:
         self.nodes: list[Node] = []
+        self.position_table: Embedding | None = None
         family.logits(self, family.forward(self))
 
     def ops(self, kind: type[Kind]) -> list[Kind]:
         return [node.op for node in self.nodes if isinstance(node.op, kind)]
+
+    def scale_of(self, op: Op) -> float:
+        return next(node.scale for node in self.nodes if node.op is op)
 
     @property
     def head(self) -> Head:
@@ -66,6 +70,10 @@ class Graph:
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Value:
         return self._add(embedding, (), (embedding.width,), scale)
 
+    def embed_positions(self, embedding: Embedding) -> Value:
+        self.position_table = embedding
+        return self._add(embedding, (), (embedding.width,))
+
     def add_norm(
         self, x: Value, residual: Value | None, norm: Norm, scale: float = 1.0
     ) -> tuple[Value, Value]:
@@ -84,12 +92,14 @@ class Graph:
         return self._add(attention, (qkv,), attention.qkv_widths[:1])
 
     def activate(self, x: Value, activation: Activation) -> Value:
+        if activation is not Activation.SWIGLU:
+            return self._add(activation, (x,), x.parts)
         half = sum(x.parts) // 2
         _check_split(x, (half, half))
         return self._add(activation, (x,), (half,))
 
     def logits(self, x: Value, head: Head, scale: float = 1.0) -> Value:
-        return self._add(head, (x,), (head.embedding.vocabulary,), scale)
+        return self._add(head, (x,), (head.embedding.rows,), scale)
 
     def _add(
         self, op: Op, inputs: tuple[Value, ...], parts: tuple[int, ...], scale: float = 1.0

@@ -19,10 +19,10 @@ T = TypeVar("T")  # a backend's value
 
 @dataclass(frozen=True, eq=False)
 class Embedding:
-    """A table with a row for each token id."""
+    """A table with a row for each token id, or for each position."""
 
     name: str
-    vocabulary: int
+    rows: int
     width: int
 
 
@@ -49,11 +49,12 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """An RMS norm."""
+    """An RMS norm, or a layer norm."""
 
     name: str
     width: int
     epsilon: float
+    centered: bool = False  # a layer norm: it first subtracts the mean, and last adds a bias
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +86,8 @@ class Activation(Enum):
     """The function between an MLP's two products."""
 
     SWIGLU = auto()  # silu(first half) * second half
+    GELU = auto()
+    GELU_TANH = auto()  # its approximation by tanh
 
 
 class Ops(Protocol[T]):
@@ -92,6 +95,10 @@ class Ops(Protocol[T]):
 
     def embed(self, embedding: Embedding, scale: float = 1.0) -> T:
         """The rows of the batch's tokens, times `scale`."""
+        ...
+
+    def embed_positions(self, embedding: Embedding) -> T:
+        """The rows of the tokens' positions."""
         ...
 
     def add_norm(self, x: T, residual: T | None, norm: Norm, scale: float = 1.0) -> tuple[T, T]:

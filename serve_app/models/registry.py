@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from serve_app.errors import UnsupportedError
+from serve_app.models.gpt_bigcode import GptBigCode
 from serve_app.models.granite import Granite, Granite4
 from serve_app.models.graph import Graph
 from serve_app.models.llama import Llama
@@ -21,6 +22,7 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type
     "granite": Granite,
     "granitemoehybrid": Granite4,
     "smollm3": SmolLM3,
+    "gpt_bigcode": GptBigCode,
 }
 
 

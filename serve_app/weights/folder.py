@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from serve_app.weights.formats.base import LinearWeight
 from serve_app.weights.formats.floats import Floats
 from serve_app.weights.formats.registry import quantized_format, read_settings
+from serve_app.weights.names import StoredNames
 from serve_app.weights.tensors import Tensors
 
 
@@ -25,15 +26,17 @@ class FolderCheckpoint:
         self.files = [*self.tensors.files, *sorted(folder.glob("*config.json"))]
         self.tensor_names = frozenset(self.tensors)
         self.quantized_modules = self._quantized_format.modules(self.tensors)
-        self._modules = self.quantized_modules | Floats().modules(self.tensors)
+        self._modules = StoredNames(self.quantized_modules | Floats().modules(self.tensors))
+        self._names = StoredNames(self.tensors)
 
     def has_module(self, module: str) -> bool:
-        return module in self._modules
+        return self._modules.find(module) is not None
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        return self.tensors.read(name, shape)
+        return self.tensors.read(self._names.find(name) or name, shape)
 
     def linear(self, module: str, outputs: int, inputs: int) -> LinearWeight:
+        module = self._modules.find(module) or module
         format = self._quantized_format if module in self.quantized_modules else Floats()
         weight = format.read(self.tensors, module, outputs, inputs)
         if f"{module}.bias" not in self.tensors:

@@ -87,20 +87,24 @@ def check_answers(model, engine, bound=1e-3):
 
 # Real layers, but two of them. The bounds are in nats, where the logits spread over about 1.3.
 REAL = [("llama-8b", False), ("llama-8b", True), ("bigcode-15b", True)]
-CASES = [("llama-tiny", False, torch.float32, 1e-3), ("bigcode-tiny", True, torch.float16, 1e-2)]
-CASES += [(shape, bits, HALF, 0.25) for shape, bits in REAL if HAS_CUDA]
+CASES = [
+    ("llama-tiny", False, torch.float32, 1e-3, "fused-gpu"),
+    ("bigcode-tiny", True, torch.float16, 1e-2, "fused-gpu"),
+    ("bigcode-tiny", True, torch.float16, 1e-2, "paged"),
+]
+if HAS_CUDA:
+    CASES += [(*real, HALF, 0.25, runner) for real in REAL for runner in ("fused-gpu", "paged")]
 
 
-@pytest.mark.parametrize(("shape", "four_bits", "dtype", "bound"), CASES)
+@pytest.mark.parametrize(("shape", "four_bits", "dtype", "bound", "runner"), CASES)
 def test_generation_through_kernels_and_graphs(
-    shape, four_bits, dtype, bound, tmp_path, caplog, replays
+    shape, four_bits, dtype, bound, runner, tmp_path, caplog, replays
 ):
     model = random_model(shape, dtype, DEVICE, num_hidden_layers=2)
     save_model(model, tmp_path, four_bits)
-    engine = gpu_engine(tmp_path, max_batch=4, kv_cache_gb=0.01)
+    engine = gpu_engine(tmp_path, runner=runner, max_batch=4, kv_cache_gb=0.01)
     wanted = ["attention", "gptq", "graphs"] if four_bits else ["attention", "graphs"]
     assert benchmark.fast_paths(engine.runner) == wanted, caplog.text
-    assert engine.runner.name == ("fused-gpu" if shape.startswith("llama") else "paged")
     replays.clear()
     check_answers(model.float(), engine, bound)  # three sequences, padded to four
     assert replays == [3] * 3
@@ -162,8 +166,10 @@ def test_the_reference_alone_as_on_a_mac(runner, tiny, tmp_path, use_gpus):
 
 def test_a_tied_head_stays_one_parameter(use_gpus):
     use_gpus(CpuAsGpus(has_triton=False))
-    model = gpu_engine(GPTQ / "bigcode-4bit-g128").runner.model
+    model = gpu_engine(GPTQ / "bigcode-4bit-g128", runner="paged").runner.model
     assert model.lm_head.weight is model.transformer.wte.weight
+    weights = gpu_engine(GPTQ / "bigcode-4bit-g128").runner.backend.weights
+    assert weights.head is weights.embedding
 
 
 def test_bfloat16_becomes_float16_on_a_t4(tiny, tmp_path, use_gpus):

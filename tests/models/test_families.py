@@ -33,6 +33,7 @@ MULTIPLIERS = {
     "logits_scaling": 3.0,
 }
 DENSE = {"num_local_experts": 0, "shared_intermediate_size": 64, "layer_types": ["attention"] * 2}
+MULTI_QUERY = {"num_attention_heads": 2, "num_key_value_heads": 1}
 LAYOUTS = {  # one of each family, with all that sets it apart
     "llama": {},
     "mistral": {"sliding_window": 21},
@@ -41,6 +42,7 @@ LAYOUTS = {  # one of each family, with all that sets it apart
     "granite": MULTIPLIERS,
     "granitemoehybrid": {**MULTIPLIERS, **DENSE, "position_embedding_type": "rope"},
     "smollm3": {**WINDOW, "no_rope_layer_interval": 2},
+    "gpt_bigcode": MULTI_QUERY,
 }
 VARIANTS = {
     **{family: {"family": family, **layout} for family, layout in LAYOUTS.items()},
@@ -57,6 +59,13 @@ VARIANTS = {
     "llama3 rope": {"rope_parameters": LLAMA3 | SCALED},
     "qwen2, no window": {"family": "qwen2"},
     "granite 4, no rope": {"family": "granitemoehybrid", **DENSE},
+    "gpt_bigcode, exact gelu": {
+        "family": "gpt_bigcode",
+        **MULTI_QUERY,
+        "activation_function": "gelu",
+        "n_inner": 77,
+        "scale_attn_weights": False,
+    },
     "smollm3, no window": {"family": "smollm3", "no_rope_layers": [0, 1]},
 }
 
@@ -95,6 +104,14 @@ def test_what_config_json_leaves_out_is_as_transformers_assumes(family, tmp_path
     (tmp_path / "config.json").write_text(json.dumps(kept))
     got = logits_in_chunks(engine_for(tmp_path, runner="fused").runner, TOKENS)
     np.testing.assert_allclose(got, model(torch.tensor([TOKENS])).logits[0].detach(), atol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_bigcode"])
+def test_a_model_that_was_saved_without_its_head(family, tmp_path):
+    model = tiny_model(tmp_path / "whole", family, **LAYOUTS[family], tie_word_embeddings=True)
+    model.base_model.save_pretrained(tmp_path)
+    got = logits_in_chunks(engine_for(tmp_path, runner="fused").runner, TOKENS)
+    np.testing.assert_allclose(got, model(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-4)
 
 
 def test_the_real_granite_4():

@@ -16,7 +16,7 @@ def config():
 
 def test_it_names_every_weight_that_transformers_has(config):
     graph = Graph(family_for(config.to_dict()))
-    table = graph.head.embedding.vocabulary, graph.head.embedding.width
+    table = graph.head.embedding.rows, graph.head.embedding.width
     ours = graph.module_shapes | {norm.name: (norm.width,) for norm in graph.norms}
     ours |= {graph.head.name: table, graph.head.embedding.name: table}
     with torch.device("meta"):

@@ -24,6 +24,8 @@ GRANITE_4 = {
         ({"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
         ({"num_attention_heads": 0}, "makes no sense"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "makes no sense"),
+        ({"model_type": "gpt_bigcode", "multi_query": False}, "alternate head by head"),
+        ({"model_type": "gpt_bigcode", "activation_function": "relu"}, "no 'relu' activation"),
         (GRANITE_4 | {"num_local_experts": 8}, "no experts"),
         (GRANITE_4 | {"layer_types": ["mamba", "attention"]}, "no Mamba layers"),
         (GRANITE_4 | {"shared_intermediate_size": 40}, r"parts of \[40, 40\] outputs"),

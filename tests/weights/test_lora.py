@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -87,6 +88,17 @@ def test_an_adapter_on_a_gptq_base(runner, tmp_path, monkeypatch):
     engine = engine_for(folder, runner=runner, adapters={"a": str(tmp_path)})
     assert relative_error(base_logits, want) > 0.3
     assert relative_error(logits_in_chunks(engine.runner, tokens, adapter="a"), want) < 0.03
+
+
+@pytest.mark.parametrize("runner", ["fused", "fused-gpu"])
+def test_an_adapter_that_was_made_for_the_model_without_its_head(runner, tmp_path):
+    model = tiny_model(tmp_path)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(model.model, config).save_pretrained(tmp_path / "a")  # changes `model`
+    engine = engine_for(tmp_path, runner=runner, adapters={"a": str(tmp_path / "a")})
+    want = model(torch.tensor([PROMPT])).logits[0].detach()
+    assert relative_error(logits_in_chunks(engine.runner, PROMPT), want) > 0.01
+    assert relative_error(logits_in_chunks(engine.runner, PROMPT, adapter="a"), want) < 1e-4
 
 
 @pytest.mark.parametrize(

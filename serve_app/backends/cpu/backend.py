@@ -1,5 +1,7 @@
 """A family on the CPU kernels."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,12 +28,15 @@ class CpuBackend:
         self.block_count = self._cache.block_count
         self.sampler = CpuSampler(context.team)
         self._team = context.team
-        self._vocabulary = graph.head.embedding.vocabulary
-        self._embedding_scale = np.float32(graph.nodes[0].scale)
-        self._logits_scale = np.float32(graph.nodes[-1].scale)
+        self._vocabulary = graph.head.embedding.rows
+        self._embedding_scale = np.float32(graph.scale_of(graph.head.embedding))
+        self._logits_scale = np.float32(graph.scale_of(graph.head))
 
         compiler = Compiler(graph, self.weights)
         self.program = compiler.program
+        columns = compiler.embedding_columns
+        self._token_column = columns[graph.head.embedding]
+        self._position_column = columns[graph.position_table] if graph.position_table else 0
         rows = context.config.max_step_tokens
         widest_input = self.program.matrices["columns"].max()
         highest_rank = self.program.adapters[..., 1]["columns"].max(initial=0)
@@ -44,9 +49,11 @@ class CpuBackend:
         self._logits = lazy_zeros((rows, self.weights.head.rows), np.float32)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
-        embedded = self.weights.embedding.read(batch.tokens)
-        rows, width = embedded.shape
-        np.multiply(embedded, self._embedding_scale, out=self.scratch.values[:rows, :width])
+        self._set(
+            self._token_column, self.weights.embedding.read(batch.tokens) * self._embedding_scale
+        )
+        if self.weights.positions is not None:
+            self._set(self._position_column, self.weights.positions[batch.positions])
         adapters = np.tile(batch.row_adapters, (2, 1))
         adapters[1, : len(batch.logit_rows)] = adapters[0, batch.logit_rows]
         step = self._cache.step_for(batch)
@@ -57,3 +64,7 @@ class CpuBackend:
         if self._logits_scale != 1:
             logits *= self._logits_scale
         return np.ascontiguousarray(logits[:, : self._vocabulary])
+
+    def _set(self, column: int, value: NDArray[Any]) -> None:
+        rows, width = value.shape
+        self.scratch.values[:rows, column : column + width] = value

@@ -13,14 +13,19 @@ from serve_app.kernels.cpu.program import INSTRUCTION, NONE, Instruction, Opcode
 from serve_app.models.graph import Graph, Node, Value
 from serve_app.models.ops import Activation, Attention, Embedding, Head, Linear, Norm, Rotary
 
-_ACTIVATIONS = {Activation.SWIGLU: Opcode.SWIGLU}
+_ACTIVATIONS = {
+    Activation.SWIGLU: Opcode.SWIGLU,
+    Activation.GELU: Opcode.GELU,
+    Activation.GELU_TANH: Opcode.GELU_TANH,
+}
 
 
 class Compiler:
-    """Translates each node in turn. The embedding is not in the program: it starts at column 0."""
+    """Translates each node in turn. Embeddings are looked up before the program runs."""
 
     def __init__(self, graph: Graph, weights: CpuWeights) -> None:
         self.columns = Columns()
+        self.embedding_columns: dict[Embedding, int] = {}
         self._weights = weights
         self._instructions: list[Instruction] = []
         self._matrices: list[Matrix] = []
@@ -55,7 +60,7 @@ class Compiler:
         ]
         match node.op:
             case Embedding():
-                pass
+                self.embedding_columns[node.op] = outputs[0]
             case Norm():
                 self._norm(node.op, node.scale, inputs, outputs)
             case Linear():
@@ -69,7 +74,7 @@ class Compiler:
     def _norm(self, norm: Norm, scale: float, inputs: list[int], outputs: list[int]) -> None:
         adds = len(inputs) > 1
         self._emit(
-            Opcode.NORM,
+            Opcode.LAYER_NORM if norm.centered else Opcode.RMS_NORM,
             input=inputs[0],
             output=outputs[0],
             residual=inputs[1] if adds else NONE,
@@ -153,7 +158,7 @@ class Compiler:
 
     def _constant(self, values: NDArray[np.float32]) -> int:
         start = sum(map(len, self._constants))
-        self._constants.append(values)
+        self._constants.append(values.ravel())
         return start
 
     def _emit(self, opcode: Opcode, **operands: Any) -> None:

@@ -12,6 +12,7 @@ from serve_app.backends.reading import (
     read_embedding_and_head,
     read_linear,
     read_norm,
+    read_positions,
 )
 from serve_app.kernels.cpu.matrix import DESCRIPTOR, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
@@ -37,6 +38,9 @@ class CpuWeights:
                 own += [next(remaining) for _ in range(len(linear.modules) - 1)]
         self.embedding = next(remaining)
         self.head = next(remaining, self.embedding)
+        self.positions = None
+        if graph.position_table:
+            self.positions = read_positions(context.checkpoint, graph.position_table)
         self.norms = {norm: read_norm(context.checkpoint, norm) for norm in graph.norms}
         self.lora = {linear: self._load_lora(linear) for linear in self.linears}
 

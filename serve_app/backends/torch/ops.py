@@ -32,6 +32,10 @@ class TorchOps:
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Tensor:
         return _scaled(functional.embedding(self._tokens, self._weights.embedding.weight), scale)
 
+    def embed_positions(self, embedding: Embedding) -> Tensor:
+        positions = self._paged.layout.positions
+        return functional.embedding(positions, self._weights.positions[embedding])
+
     def add_norm(
         self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
@@ -70,14 +74,21 @@ class TorchOps:
             case Activation.SWIGLU:
                 gate, up = x.chunk(2, 1)
                 return functional.silu(gate) * up
+            case Activation.GELU:
+                return functional.gelu(x)
+            case Activation.GELU_TANH:
+                return functional.gelu(x, approximate="tanh")
 
     def logits(self, x: Tensor, head: Head, scale: float = 1.0) -> Tensor:
         return _scaled(self._weights.head(x[self._logit_rows]), scale)
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        weight, *bias = self._weights.norms[norm]
+        if norm.centered:
+            return functional.layer_norm(x, [norm.width], weight, bias[0], norm.epsilon)
         wide = x.float()
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
-        return self._weights.norms[norm] * normed.to(x.dtype)
+        return weight * normed.to(x.dtype)
 
     def _rotate(self, heads: Tensor, rotary: Rotary) -> Tensor:
         key = rotary, heads.device

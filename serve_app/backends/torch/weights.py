@@ -16,12 +16,14 @@ from serve_app.backends.reading import (
     read_embedding_and_head,
     read_linear,
     read_norm,
+    read_positions,
 )
 from serve_app.backends.torch.devices import Devices
 from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
 from serve_app.errors import SetupError
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Attention, Linear
+from serve_app.models.ops import Attention, Embedding, Linear
+from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense, LinearWeight
 
 
@@ -52,6 +54,11 @@ class TorchWeights:
         self.head.to(self._home)
         for linear, modules in self.linears.items():
             modules.to(self.device_of(linear.name))
+        self.positions: dict[Embedding, Tensor] = {}
+        if table := graph.position_table:
+            self.positions[table] = to_torch(read_positions(checkpoint, table)).to(
+                self._home, dtype
+            )
         self.norms = {
             norm: torch.from_numpy(read_norm(checkpoint, norm)).to(self.device_of(norm.name), dtype)
             for norm in graph.norms

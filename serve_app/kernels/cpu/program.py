@@ -30,14 +30,18 @@ class Opcode(IntEnum):
 
     PACK = 0  # nothing but the packing, which any of these can do: see `Instruction.matrix`
     GATHER = 1  # output = input of the rows that need logits, which thereby move to the front
-    NORM = 2  # total = residual + scale * input, if it has a residual; output = the norm of that
-    SWIGLU = 3
-    ANGLES = 4  # output = RoPE's cosines and sines, times scale
-    CACHE_KV = 5  # norm and rotate the queries and keys in input, and cache keys and values
-    ATTEND = 6
-    MULTIPLY = 7  # output = the packed rows times a matrix
-    ADAPT = 8  # output += input times each row's LoRA pair
-    LOGITS = 9  # as MULTIPLY, but into the result
+    # total = residual + scale * input, if there is a residual; output = the norm of that
+    RMS_NORM = 2
+    LAYER_NORM = 3  # its bias follows its weight
+    SWIGLU = 4
+    GELU = 5
+    GELU_TANH = 6
+    ANGLES = 7  # output = RoPE's cosines and sines, times scale
+    CACHE_KV = 8  # norm and rotate the queries and keys in input, and cache keys and values
+    ATTEND = 9
+    MULTIPLY = 10  # output = the packed rows times a matrix
+    ADAPT = 11  # output += input times each row's LoRA pair
+    LOGITS = 12  # as MULTIPLY, but into the result
 
 
 class Instruction(NamedTuple):
@@ -130,13 +134,19 @@ def _run_on_row(
     x = values[op.input :]
     out = values[op.output :]
     weight = program.constants[op.weight :][: op.width]
-    if op.opcode == Opcode.NORM.value:
-        if op.residual != NONE:
-            rowwise.add(values[op.residual :], x, op.scale, op.width, values[op.total :])
-            x = values[op.total :]
+    if op.residual != NONE:
+        rowwise.add(values[op.residual :], x, op.scale, op.width, values[op.total :])
+        x = values[op.total :]
+    if op.opcode == Opcode.RMS_NORM.value:
         rowwise.rms_norm(x, weight, op.epsilon, out)
+    elif op.opcode == Opcode.LAYER_NORM.value:
+        rowwise.layer_norm(x, weight, program.constants[op.weight + op.width :], op.epsilon, out)
     elif op.opcode == Opcode.SWIGLU.value:
         rowwise.swiglu(x, op.width, out)
+    elif op.opcode == Opcode.GELU.value:
+        rowwise.gelu(x, op.width, out)
+    elif op.opcode == Opcode.GELU_TANH.value:
+        rowwise.gelu_tanh(x, op.width, out)
     elif op.opcode == Opcode.CACHE_KV.value:
         keys = values[op.keys :]
         _norm_and_rotate(op, program.constants, op.weight, values, x, cache.heads)

@@ -11,6 +11,11 @@ from serve_app.kernels.cpu.jit import routine
 
 Row = NDArray[np.float32]
 
+_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
+# Abramowitz and Stegun's formula 7.1.26 gives erfc to within 1.5e-7. The highest power comes first.
+_ERFC_P = 0.3275911
+_ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
 
 @routine
 def copy(x: Row, size: int, out: Row) -> None:
@@ -38,6 +43,19 @@ def rms_norm(x: Row, weight: Row, epsilon: float, out: Row) -> None:
         v.store(out, i, v.load(x, i) * v.splat(scale) * v.load(weight, i))
     for i in range(whole, len(weight)):
         out[i] = x[i] * scale * weight[i]
+
+
+@routine
+def layer_norm(x: Row, weight: Row, bias: Row, epsilon: float, out: Row) -> None:
+    total = 0.0
+    for i in range(len(weight)):
+        total += x[i]
+    mean = np.float32(total / len(weight))
+    for i in range(len(weight)):
+        out[i] = x[i] - mean
+    rms_norm(out, weight, epsilon, out)
+    for i in range(len(weight)):
+        out[i] += bias[i]
 
 
 @routine
@@ -70,3 +88,25 @@ def swiglu(both: Row, size: int, out: Row) -> None:
     for i in range(0, size, LANES):
         gate = v.load(both, i)
         v.store(out, i, gate / (v.splat(1) + v.exp(v.splat(0) - gate)) * v.load(both, size + i))
+
+
+@routine
+def gelu(row: Row, size: int, out: Row) -> None:
+    for i in range(0, size, LANES):
+        x = v.load(row, i)
+        z = v.magnitude(x) * v.splat(math.sqrt(0.5))
+        t = v.splat(1) / (v.splat(1) + v.splat(_ERFC_P) * z)
+        series = v.splat(0)
+        for coefficient in _ERFC_SERIES:
+            series = (series + v.splat(coefficient)) * t
+        tail = series * v.exp(v.splat(0) - z * z) * v.splat(0.5)  # of a normal distribution
+        v.store(out, i, x * v.if_less(x, v.splat(0), tail, v.splat(1) - tail))
+
+
+@routine
+def gelu_tanh(row: Row, size: int, out: Row) -> None:
+    """(1 + tanh(y)) / 2 is the logistic function of 2y."""
+    for i in range(0, size, LANES):
+        x = v.load(row, i)
+        minus_2y = v.splat(-_TANH_SLOPE) * (x + v.splat(0.044715) * x * x * x)
+        v.store(out, i, x / (v.splat(1) + v.exp(minus_2y)))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from serve_app.runners.hf.names import match_names
 from serve_app.runners.hf.shapes import linear_shape
 from serve_app.weights.lora import Adapter, check_fit
+from serve_app.weights.names import match_names
 
 
 class AdapterHooks:

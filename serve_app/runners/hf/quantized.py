@@ -12,9 +12,9 @@ from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.packing import Packer
 from serve_app.errors import SetupError
 from serve_app.kernels.cpu.matrix import Matrix
-from serve_app.runners.hf.names import match_names
 from serve_app.runners.hf.shapes import linear_shape
 from serve_app.weights.arrays import to_torch
+from serve_app.weights.names import match_names
 
 
 def load_quantized(

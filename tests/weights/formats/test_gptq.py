@@ -22,6 +22,7 @@ from tests.support.models import (
 )
 
 BOUND = 0.03  # see the README beside the checkpoints
+ONE_OF_EACH_LOADER = [("llama-2bit-g64", "fused"), ("bigcode-4bit-g128", "paged")]
 
 
 def error_of(folder, **settings):
@@ -43,12 +44,12 @@ def test_with_float_activations_they_match_exactly(name, monkeypatch):
     assert error_of(GPTQ[name], runner="generic") < 1e-5
 
 
-@pytest.mark.parametrize("name", [name for name in GPTQ if name.startswith("llama")])
+@pytest.mark.parametrize("name", GPTQ)
 def test_so_they_do_on_the_torch_backend(name):
     assert error_of(GPTQ[name], runner="fused-gpu") < 1e-5
 
 
-def test_llamas_run_fused_and_stay_packed():
+def test_they_run_fused_and_stay_packed():
     runner = engine_for(GPTQ["llama-4bit-nogroup-act"]).runner
     [down] = list(runner.backend.weights.linears.values())[3]
     assert (runner.name, down.weights.nbytes, down.groups.nbytes) == (
@@ -56,7 +57,7 @@ def test_llamas_run_fused_and_stay_packed():
         256 * 320 // 2,
         256 * 3,
     )
-    assert engine_for(GPTQ["bigcode-4bit-g128"]).runner.name == "paged"
+    assert engine_for(GPTQ["bigcode-4bit-g128"]).runner.name == "fused"
 
 
 class Copy:
@@ -102,13 +103,20 @@ def test_quantize_config_is_trusted_over_config(tmp_path):
     assert error_of(copy.folder) < BOUND
 
 
-@pytest.mark.parametrize("name", ["llama-3bit-g128", "llama-8bit-g32-asym", "bigcode-4bit-g128"])
-def test_an_old_file_with_no_settings_no_g_idx_and_stray_tensors(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "runner"),
+    [
+        ("llama-3bit-g128", "fused"),
+        ("llama-8bit-g32-asym", "fused"),
+        ("bigcode-4bit-g128", "paged"),
+    ],
+)
+def test_an_old_file_with_no_settings_no_g_idx_and_stray_tensors(name, runner, tmp_path):
     copy = Copy(name, tmp_path)
     copy.keep_settings_only_in(None)
     copy.tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(4, np.float32)
     copy.drop_g_idx()
-    assert error_of(copy.folder) < BOUND
+    assert error_of(copy.folder, runner=runner) < BOUND
 
 
 def test_a_v2_file_labelled_v1(tmp_path):
@@ -121,8 +129,8 @@ def test_a_v2_file_labelled_v1(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["named", "shards", "pickle"])
-@pytest.mark.parametrize("name", ["llama-2bit-g64", "bigcode-4bit-g128"])
-def test_weights_files(name, layout, tmp_path):
+@pytest.mark.parametrize(("name", "runner"), ONE_OF_EACH_LOADER)
+def test_weights_files(name, runner, layout, tmp_path):
     copy = Copy(name, tmp_path)
     copy.weights.unlink()
     if layout == "named":
@@ -141,7 +149,8 @@ def test_weights_files(name, layout, tmp_path):
             json.dumps({"weight_map": places})
         )
     tokens, want = gptq_expected(GPTQ[name])
-    assert relative_error(logits_in_chunks(engine_for(copy.folder).runner, tokens), want) < BOUND
+    got = logits_in_chunks(engine_for(copy.folder, runner=runner).runner, tokens)
+    assert relative_error(got, want) < BOUND
 
 
 def unpack(words, bits):
@@ -235,9 +244,9 @@ def test_other_layouts_are_refused_by_name(settings, message, tmp_path):
         engine_for(copy.folder)
 
 
-@pytest.mark.parametrize("name", ["llama-2bit-g64", "bigcode-4bit-g128"])
+@pytest.mark.parametrize(("name", "runner"), ONE_OF_EACH_LOADER)
 @pytest.mark.parametrize("ending", ["scales", "qzeros", "weight"])
-def test_a_missing_tensor_is_named(name, ending, tmp_path):
+def test_a_missing_tensor_is_named(name, runner, ending, tmp_path):
     copy = Copy(name, tmp_path)
     missing = max(key for key in copy.tensors if key.endswith(f".{ending}"))
     del copy.tensors[missing]
@@ -246,4 +255,4 @@ def test_a_missing_tensor_is_named(name, ending, tmp_path):
         del copy.tensors["lm_head.weight"]
         copy.save()
     with pytest.raises(SetupError, match=f"lack {re.escape(missing)}"):
-        engine_for(copy.folder)
+        engine_for(copy.folder, runner=runner)

@@ -1,0 +1,29 @@
+"""Matching stored names to a model's, although wrappers come and go.
+
+They differ between versions of transformers, and between a base model and the one with its head.
+"""
+
+from collections.abc import Iterable
+
+_WRAPPERS = {"model", "language_model", "transformer", "vision_model"}
+
+
+class StoredNames:
+    """The names of a checkpoint's or an adapter's tensors or modules, to look ours up in."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact = set(names)
+        self._similar = {_without_wrappers(name): name for name in sorted(self._exact)}
+
+    def find(self, name: str) -> str | None:
+        return name if name in self._exact else self._similar.get(_without_wrappers(name))
+
+
+def match_names(theirs: Iterable[str], ours: Iterable[str]) -> dict[str, str]:
+    """For each of our names that they have, what they call it."""
+    stored = StoredNames(theirs)
+    return {name: found for name in ours if (found := stored.find(name))}
+
+
+def _without_wrappers(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part not in _WRAPPERS)
