@@ -26,7 +26,8 @@ from serve_app.text.encoder import Encoder
 from serve_app.weights.files import read_json
 from serve_app.weights.folder import FolderCheckpoint
 
-_PASSAGE_TOKENS, _HELD_OUT_EVERY = 512, 8
+_PASSAGE_TOKENS = 512
+_HELD_OUT_EVERY = 8
 _COPIED = (".json", ".txt", ".jinja", ".model", ".md", "")
 
 

@@ -28,6 +28,8 @@ def enter_auto_gptq() -> None:
 
 
 class LayerSolver:
+    """auto-gptq's solver and packer for one linear module."""
+
     def __init__(self, layer: nn.Module, bits: int, group_size: int) -> None:
         from auto_gptq.quantization import GPTQ, Quantizer
 
@@ -40,7 +42,9 @@ class LayerSolver:
                 self.scale[lowest] *= self.maxq / (self.maxq - 1)
                 self.zero[lowest] = 1
 
-        self._layer, self._bits, self._group_size = layer, bits, group_size
+        self._layer = layer
+        self._bits = bits
+        self._group_size = group_size
         self._solver: Any = GPTQ(layer)
         self._solver.quantizer = ZeroAboveNothing()
         self._solver.quantizer.configure(bits, perchannel=True, sym=False)

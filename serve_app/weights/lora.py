@@ -44,7 +44,8 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
 
 
 def read_adapter(folder: Path) -> Adapter:
-    settings, tensors = adapter_settings(folder), Tensors(folder, "adapter_model")
+    settings = adapter_settings(folder)
+    tensors = Tensors(folder, "adapter_model")
     adapter: Adapter = {}
     for name in tensors:
         match = _MATRIX.fullmatch(name)

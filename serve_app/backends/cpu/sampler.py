@@ -7,7 +7,7 @@ from serve_app.arithmetic import ceil_div
 from serve_app.engine.sampling import Adjustment, SampleRow, adjustments, next_draw
 from serve_app.engine.sequence import Sequence
 from serve_app.kernels.cpu.emit import LANES
-from serve_app.kernels.cpu.sampling import CHOICE, NO_TOKEN, sample
+from serve_app.kernels.cpu.sampling import DRAW, NO_TOKEN, sample
 from serve_app.kernels.cpu.team import Team
 from serve_app.types import Score
 
@@ -40,7 +40,7 @@ class CpuSampler:
         width = (ceil_div(logits.shape[1], LANES) + 1) * LANES
         if self._scratch.shape[2] != width:
             self._scratch = np.empty((self._team.size, 2, width), np.float32)
-        draws = np.array([next_draw(sequence) for sequence in sequences], CHOICE)
+        draws = np.array([next_draw(sequence) for sequence in sequences], DRAW)
         tokens = np.empty(len(sequences), np.int64)
         self._team.run(sample, logits, draws, self._scratch, tokens, alone=len(sequences) == 1)
         return [None if token == NO_TOKEN else token for token in tokens.tolist()]

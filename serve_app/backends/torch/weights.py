@@ -70,7 +70,7 @@ class TorchWeights:
         }
         self.lora: dict[tuple[Linear, int], list[Tensor]] = {}  # by adapter: A and B, transposed
         for linear in self.linears:
-            *starts, outputs = 0, *accumulate(linear.modules.values())
+            *starts, outputs = accumulate(linear.modules.values(), initial=0)
             first_outputs = dict(zip(linear.modules, starts, strict=True))
             device = self.device_of(linear.name)
             for index, adapter in enumerate(adapters):

@@ -108,7 +108,8 @@ def attend(
 def _times_keys(
     pages: Pages, page: int, count: int, x: Any, depth: int, initial: Any, out: Any
 ) -> None:
-    keys, upcoming = pages.starts[page], pages.starts[page + _KEYS_AHEAD]
+    keys = pages.starts[page]
+    upcoming = pages.starts[page + _KEYS_AHEAD]
     if pages.width == 2:
         tiles.float16_tile(count, x, keys, depth, upcoming, initial, out)
     else:
@@ -119,7 +120,8 @@ def _times_keys(
 def _times_values(
     pages: Pages, page: int, column: int, count: int, x: Any, depth: int, initial: Any, out: Any
 ) -> None:
-    pieces, upcoming = address(pages.starts[page:]), address(pages.starts[page + SPAN :])
+    pieces = address(pages.starts[page:])
+    upcoming = address(pages.starts[page + SPAN :])
     offset = pages.to_values + column * PAGE * pages.width
     if pages.width == 2:
         tiles.float16_pages(count, x, pieces, upcoming, offset, depth, initial, out)
@@ -137,7 +139,8 @@ def _softmax(row: NDArray[np.float32], start: int, first: int, end: int, stop: i
     top = v.splat(-np.inf)
     for i in range(start, stop, LANES):
         top = v.maximum(top, v.load(row, i))
-    top, total = v.splat(v.lane_max(top)), v.splat(0)
+    top = v.splat(v.lane_max(top))
+    total = v.splat(0)
     for i in range(start, stop, LANES):
         weight = v.exp(v.load(row, i) - top)
         v.store(row, i, weight)

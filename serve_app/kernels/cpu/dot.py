@@ -15,7 +15,9 @@ from serve_app.kernels.cpu.isa import InstructionSet
 # A block of activations: 32 int8, then two float32: their scale, and minus their sum. Where
 # `sums_in_shorts`, four int16 follow, at which the sums start.
 BLOCK = 32
-SCALE_AT, MINUS_SUM_AT, STARTS_AT = BLOCK, BLOCK + 4, BLOCK + 8
+SCALE_AT = BLOCK
+MINUS_SUM_AT = BLOCK + 4
+STARTS_AT = BLOCK + 8
 
 
 def sums_in_shorts(isa: InstructionSet, bits: int) -> bool:
@@ -92,8 +94,11 @@ def _add_sdot(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
 
 
 def _add_portable(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
-    b, eight, sixteen = e.ir, constant(SHORTS, 8), constant(INTS, 16)
-    line, quad = b.bitcast(line, SHORTS), b.bitcast(quad, SHORTS)
+    b = e.ir
+    eight = constant(SHORTS, 8)
+    sixteen = constant(INTS, 16)
+    line = b.bitcast(line, SHORTS)
+    quad = b.bitcast(quad, SHORTS)
     even = b.mul(b.and_(line, constant(SHORTS, 255)), b.ashr(b.shl(quad, eight), eight))
     odd = b.mul(b.lshr(line, eight), b.ashr(quad, eight))
     for pair in (b.bitcast(even, INTS), b.bitcast(odd, INTS)):

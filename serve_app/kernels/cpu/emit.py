@@ -16,9 +16,11 @@ Value: TypeAlias = Any  # an LLVM value or type
 
 LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, POINTER = ir.FloatType(), ir.PointerType()
+F32 = ir.FloatType()
+POINTER = ir.PointerType()
 FLOATS, INTS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))
-BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
+BYTES = ir.VectorType(I8, 4 * LANES)
+SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
 def constant(kind: Value, value: float) -> Value:

@@ -8,6 +8,8 @@ from numba.core.registry import cpu_target
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """What a processor offers the kernels, and the tile sizes that suit it."""
+
     name: str
     byte_product: Literal["vnni", "pairs", "sdot", "portable"]
     register_bits: int

@@ -26,7 +26,8 @@ def _cache_folder() -> Path:
 
 def kernel(function: Function) -> Function:
     """Compile an entry point that Python calls, and cache it on disk."""
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+    usual = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(_cache_folder())
     try:
         compiled = numba.njit(cache=True, **_OPTIONS)(function)
     finally:

@@ -65,7 +65,8 @@ def write(
     pairs = cache.pages[step.tables[step.sequences[row], page], layer]
     size = cache.head_dim
     for head in range(len(pairs)):
-        key, value = keys[head * size :][:size], values[head * size :][:size]
+        key = keys[head * size :][:size]
+        value = values[head * size :][:size]
         attention.write(pairs[head], slot, key, value, cache.narrowed[worker[THREAD]])
 
 

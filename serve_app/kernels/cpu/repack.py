@@ -23,7 +23,8 @@ def repack(
         for tile in range(worker[START], worker[STOP]):
             first = tile * LANES
             for column in range(len(sources)):
-                word, shift = tiles[tile, column * width // 32], column * width % 32
+                word = tiles[tile, column * width // 32]
+                shift = column * width % 32
                 if sources[column] < 0:
                     for lane in range(LANES):
                         word[lane] |= np.int64(zeros[column // 32, first + lane]) << shift

@@ -22,12 +22,15 @@ def round_tiles(
     groups: NDArray[np.uint8],  # [tiles, groups, 48]
     work: NDArray[np.float32],  # [threads, group size, 16]
 ) -> None:
-    codes, size, per_word = work[worker[THREAD]], work.shape[1], 32 // bits
+    codes = work[worker[THREAD]]
+    size = work.shape[1]
+    per_word = 32 // bits
     top = v.splat(2**bits - 1)
     while claim(worker, len(tiles)):
         for tile in range(worker[START], worker[STOP]):
             for group in range(groups.shape[1]):
-                values, stored = tiles[tile, group * size : (group + 1) * size], groups[tile, group]
+                values = tiles[tile, group * size : (group + 1) * size]
+                stored = groups[tile, group]
                 scale, zero = _best_grid(values, top, 12 if bits == 4 else 1)
                 v.store_float16(stored, 0, scale)
                 v.store_bytes(stored, 2 * LANES, zero, False)
@@ -35,7 +38,8 @@ def round_tiles(
                 for k in range(len(values)):
                     v.store(codes[k], 0, _code(v.load(values[k], 0), inverse, zero, top))
                 for k in range(len(values)):
-                    word, shift = words[tile, (group * size + k) // per_word], k % per_word * bits
+                    word = words[tile, (group * size + k) // per_word]
+                    shift = k % per_word * bits
                     for lane in range(LANES):
                         word[lane] |= np.uint32(np.int32(codes[k, lane]) << shift)
 
@@ -59,13 +63,15 @@ def _best_grid(values: NDArray[np.float32], top: Any, tries: int) -> tuple[Any, 
         inverse = steps / v.maximum(high - low, v.splat(_TINY))
         centred = (top - (high + low) * inverse) * v.splat(0.5)
         zero = v.minimum(v.maximum(v.nearest(centred), v.splat(0)), top)
-        cross, squares = v.splat(0), v.splat(1e-30)
+        cross = v.splat(0)
+        squares = v.splat(1e-30)
         for k in range(len(values)):
             value = v.load(values[k], 0)
             level = _code(value, inverse, zero, top) - zero
             # Large weights matter more to a model's output than their share of the error.
             weighted = level * (v.magnitude(value) + floor)
-            cross, squares = cross + weighted * value, squares + weighted * level
+            cross = cross + weighted * value
+            squares = squares + weighted * level
         gain = cross * cross / squares
         best_scale = v.if_less(best_gain, gain, cross / squares, best_scale)
         best_zero = v.if_less(best_gain, gain, zero, best_zero)

@@ -10,9 +10,9 @@ from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
 
 Row = NDArray[np.float32]
 
-# Temperature 0 is greedy, and top_k 0 is off. `draw` is uniform in [0, 1).
-CHOICE = np.dtype(
-    [(name, np.float64) for name in ("temperature", "top_k", "top_p", "min_p", "draw")]
+# Temperature 0 is greedy, and top_k 0 is off. `uniform` is a random number in [0, 1).
+DRAW = np.dtype(
+    [(name, np.float64) for name in ("temperature", "top_k", "top_p", "min_p", "uniform")]
 )
 _BITS_OF_ONE = 0x3F800000
 NO_TOKEN = -1  # the logits hold a NaN, or allow nothing
@@ -22,23 +22,24 @@ NO_TOKEN = -1  # the logits hold a NaN, or allow nothing
 def sample(
     worker: Worker,
     logits: NDArray[np.float32],  # [rows, vocabulary]
-    choices: NDArray[np.void],  # [rows] of CHOICE
+    draws: NDArray[np.void],  # [rows] of DRAW
     scratch: NDArray[np.float32],  # [threads, 2, vocabulary rounded up to 16, plus 16]
     tokens: NDArray[np.int64],
 ) -> None:
-    weights, candidates = scratch[worker[THREAD], 0][:-LANES], scratch[worker[THREAD], 1]
+    weights = scratch[worker[THREAD], 0][:-LANES]
+    candidates = scratch[worker[THREAD], 1]
     while claim(worker, len(logits)):
         for row in range(worker[START], worker[STOP]):
-            choice = choices[row]
+            draw = draws[row]
             top = _copy_and_top(logits[row], weights)
             if not np.isfinite(top):
                 tokens[row] = NO_TOKEN
-            elif choice["temperature"] == 0:
+            elif draw["temperature"] == 0:
                 tokens[row] = _first_at(weights, top)
             else:
-                total = _exponentiate(weights, top, choice["temperature"])
-                floor = _floor(weights, total, choice, candidates)
-                tokens[row] = _draw(weights, floor, choice["draw"])
+                total = _exponentiate(weights, top, draw["temperature"])
+                floor = _floor(weights, total, draw, candidates)
+                tokens[row] = _draw(weights, floor, draw["uniform"])
 
 
 @routine
@@ -46,7 +47,8 @@ def _copy_and_top(logits: Row, weights: Row) -> float:
     for i in range(len(logits)):
         weights[i] = logits[i]
     weights[len(logits) :] = -np.inf
-    top, poison = v.splat(-np.inf), v.splat(0)
+    top = v.splat(-np.inf)
+    poison = v.splat(0)
     for i in range(0, len(weights), LANES):
         top = v.maximum(top, v.load(weights, i))
         poison = poison + v.maximum(v.splat(0), v.load(weights, i))  # NaN passes through
@@ -66,7 +68,9 @@ def _first_at(weights: Row, top: float) -> int:
 @routine
 def _exponentiate(weights: Row, top: float, temperature: float) -> float:
     """Turn logits into weights, the largest of which is 1, and return their sum."""
-    shift, scale, total = v.splat(top), v.splat(1 / temperature), v.splat(0)
+    shift = v.splat(top)
+    scale = v.splat(1 / temperature)
+    total = v.splat(0)
     for i in range(0, len(weights), LANES):
         weight = v.exp((v.load(weights, i) - shift) * scale)
         v.store(weights, i, weight)
@@ -75,21 +79,23 @@ def _exponentiate(weights: Row, top: float, temperature: float) -> float:
 
 
 @routine
-def _floor(weights: Row, total: float, choice: np.void, candidates: Row) -> float:
+def _floor(weights: Row, total: float, draw: np.void, candidates: Row) -> float:
     """The least weight that top_k, then top_p, then min_p keep. Equal weights stay together."""
     floor = np.float32(0)
-    if choice["top_k"]:
-        floor = _highest_floor(weights, choice["top_k"], True, candidates)
+    if draw["top_k"]:
+        floor = _highest_floor(weights, draw["top_k"], True, candidates)
         total = _total_from(weights, floor, False)
-    if choice["top_p"] < 1:
-        floor = max(floor, _highest_floor(weights, choice["top_p"] * total, False, candidates))
-    return float(max(floor, np.float32(choice["min_p"])))
+    if draw["top_p"] < 1:
+        floor = max(floor, _highest_floor(weights, draw["top_p"] * total, False, candidates))
+    return float(max(floor, np.float32(draw["min_p"])))
 
 
 @routine
 def _total_from(weights: Row, floor: float | np.float32, count: bool) -> float:
     """The sum, or the count, of the weights that reach `floor`."""
-    limit, zero, total = v.splat(floor), v.splat(0), v.splat(0)
+    limit = v.splat(floor)
+    zero = v.splat(0)
+    total = v.splat(0)
     for i in range(0, len(weights), LANES):
         weight = v.load(weights, i)
         total = total + v.if_less(weight, limit, zero, v.splat(1) if count else weight)
@@ -130,7 +136,9 @@ def _gather(weights: Row, floor: np.float32, candidates: Row) -> int:
 def _draw(weights: Row, floor: float, draw: float) -> int:
     """Walk the kept weights in token order until their sum passes the drawn share."""
     rest = draw * _total_from(weights, np.float32(floor), False)
-    limit, zero, last = v.splat(floor), v.splat(0), 0
+    limit = v.splat(floor)
+    zero = v.splat(0)
+    last = 0
     for start in range(0, len(weights), LANES):
         weight = v.load(weights, start)
         mass = v.lane_sum(v.if_less(weight, limit, zero, weight))

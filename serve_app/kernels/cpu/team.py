@@ -31,7 +31,10 @@ _CLAIMED, _DONE = 0, 8  # byte offsets of a job's two shared counters
 
 
 class Team:
-    """The calling thread and `size - 1` helpers. One thread at a time may call `run`."""
+    """The threads that run kernels: the calling one, and `size - 1` helpers.
+
+    One thread at a time may call `run`.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -67,7 +70,8 @@ def claim(worker: Worker, items: int) -> bool:
 
     Returns False once every item of the stage is done, by whichever thread.
     """
-    counters, first = worker[_COUNTERS], worker[_STAGE_START]
+    counters = worker[_COUNTERS]
+    first = worker[_STAGE_START]
     end = first + items
     if worker[STOP]:
         _add(counters + _DONE, worker[STOP] - worker[START])
@@ -76,7 +80,8 @@ def claim(worker: Worker, items: int) -> bool:
         # Long spans first, for streaming reads; short ones last, so that threads end together.
         span = max(1, (end - taken) // (2 * worker[_THREADS] - 1))
         if _swap(counters + _CLAIMED, taken, taken + span):
-            worker[START], worker[STOP] = taken - first, taken - first + span
+            worker[START] = taken - first
+            worker[STOP] = taken - first + span
             return True
         taken = _read(counters + _CLAIMED)
     if worker[STOP]:
@@ -88,7 +93,8 @@ def claim(worker: Worker, items: int) -> bool:
             _pause()
         else:
             _sleep(30)
-    worker[STOP], worker[_STAGE_START] = 0, end
+    worker[STOP] = 0
+    worker[_STAGE_START] = end
     return False
 
 

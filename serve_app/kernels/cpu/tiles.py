@@ -35,11 +35,13 @@ from serve_app.kernels.cpu.emit import (
 GROUP_BYTES = 3 * LANES  # a tile's float16 scales, then its uint8 zero points
 PREFETCH_BYTES = 2048
 
-_INT, _ROWS = types.int64, types.UniTuple(types.int64, 2)
+_INT = types.int64
+_ROWS = types.UniTuple(types.int64, 2)
 
 
 def _rows(e: Emitter, operand: Value, count: int) -> list[Value]:
-    start, stride = e.ir.extract_value(operand, 0), e.ir.extract_value(operand, 1)
+    start = e.ir.extract_value(operand, 0)
+    stride = e.ir.extract_value(operand, 1)
     return [e.at(start, row, stride) for row in range(count)]
 
 
@@ -66,7 +68,8 @@ def emit_float_tile(
 ) -> None:
     """out[count, 16] = initial + x[count, depth] @ tile[depth, 16], prefetching `upcoming`."""
     for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
-        sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
+        sums = _start_sums(e, initial, rows)
+        inputs = _rows(e, x, rows)
         _add_products(load, width, e, sums, inputs, tile, depth, upcoming)
         _store_sums(e, sums, out)
 
@@ -85,9 +88,11 @@ def emit_paged_tile(
     out: Value,
 ) -> None:
     """The same for a tile in pieces of depth 16, each `offset` past an address in a list."""
-    b, piece_depth = e.ir, I64(LANES)
+    b = e.ir
+    piece_depth = I64(LANES)
     for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
-        sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
+        sums = _start_sums(e, initial, rows)
+        inputs = _rows(e, x, rows)
         with e.loop(b.udiv(b.add(depth, I64(LANES - 1)), piece_depth)) as i:
             tile, ahead = (b.add(e.load(I64, e.at(at, i, 8)), offset) for at in (pieces, upcoming))
             left = e.call("llvm.smin.i64", I64, b.sub(depth, b.mul(i, piece_depth)), piece_depth)
@@ -130,7 +135,8 @@ def emit_quantized_tile(
     b = e.ir
     e.align_stack()
     for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
-        sums, inputs = _start_sums(e, initial, rows), _rows(e, x, rows)
+        sums = _start_sums(e, initial, rows)
+        inputs = _rows(e, x, rows)
         with e.loop(blocks) as block:
             codes = e.at(tile, block, 64 * bits)
             group = e.at(groups, b.lshr(block, group_shift), I64(GROUP_BYTES))

@@ -29,7 +29,7 @@ from serve_app.kernels.cpu.emit import (
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    pass
+    """Numba's type for 16 float32 lanes."""
 
 
 VECTOR = VectorType("float32x16")
@@ -167,7 +167,8 @@ def lane_max(e: Emitter, vector: Value) -> Value:
 @primitive(VECTOR, VECTOR)
 def exp(e: Emitter, x: Value) -> Value:
     """e**x within 3e-7 relative error; exactly 0 below -60, which keeps slow denormals away."""
-    b, lowest = e.ir, constant(FLOATS, -60)
+    b = e.ir
+    lowest = constant(FLOATS, -60)
     bounded = _smaller(e, _larger(e, x, lowest), constant(FLOATS, 88))
     twos = _nearest(e, b.fmul(bounded, constant(FLOATS, 1 / math.log(2))))
     rest = bounded

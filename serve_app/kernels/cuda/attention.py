@@ -30,7 +30,8 @@ def write_kv(cache: Tensor, key: Tensor, value: Tensor, layout: Layout) -> None:
 def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int) -> Tensor:
     tokens, heads, dim = query.shape
     block, kv_heads = cache.shape[2:4]
-    runs, group = len(layout.runs), heads // kv_heads
+    runs = len(layout.runs)
+    group = heads // kv_heads
     parts = max(1, min(_MAX_PARTS, _ENOUGH_PROGRAMS // (runs * kv_heads)))
     width = max(_MIN_SIDE, triton.next_power_of_2(dim))
     rows = max(_MIN_SIDE, triton.next_power_of_2(layout.run_tokens * group))
@@ -60,7 +61,9 @@ def _write_kv(
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, VECTORS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
-    token, head, dims = vector // KV_HEADS, vector % KV_HEADS, tl.arange(0, WIDTH)[None, :]
+    token = vector // KV_HEADS
+    head = vector % KV_HEADS
+    dims = tl.arange(0, WIDTH)[None, :]
     real = (token < tokens) & (dims < DIM)
     slot = tl.load(slots + token, token < tokens, 0).to(tl.int64)
     place = (slot * KV_HEADS + head) * DIM + dims
@@ -77,16 +80,22 @@ def _attend_to_part(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    run, kv_head = tl.program_id(0), tl.program_id(1)
-    part, parts = tl.program_id(2), tl.num_programs(2)
-    first, count = tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1)
+    run = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    part = tl.program_id(2)
+    parts = tl.num_programs(2)
+    first = tl.load(runs + 2 * run)
+    count = tl.load(runs + 2 * run + 1)
     start = tl.load(positions + first)
     table = tables + tl.load(sequences + first) * table_stride
 
     # A row is one query head of one token.
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    token, head = first + rows // GROUP, kv_head * GROUP + rows % GROUP
-    position, real = start + rows // GROUP, rows < count * GROUP
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, WIDTH)
+    token = first + rows // GROUP
+    head = kv_head * GROUP + rows % GROUP
+    position = start + rows // GROUP
+    real = rows < count * GROUP
     wanted = real[:, None] & (dims < DIM)[None, :]
     query += (token * token_stride + head * head_stride)[:, None] + dims[None, :] * dim_stride
     q = tl.load(query, wanted, 0.0)
@@ -112,7 +121,8 @@ def _attend_to_part(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+        decay = tl.exp(peak - new_peak)
+        weights = tl.exp(scores - new_peak[:, None])
         total = total * decay + tl.sum(weights, 1)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
         peak = new_peak
@@ -130,9 +140,11 @@ def _merge_parts(
     DIM: tl.constexpr, WIDTH: tl.constexpr, MAX_PARTS: tl.constexpr, VECTORS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
-    part, dims = tl.arange(0, MAX_PARTS)[None, :], tl.arange(0, WIDTH)
+    part = tl.arange(0, MAX_PARTS)[None, :]
+    dims = tl.arange(0, WIDTH)
     # Vectors past the end read the last one, and are not stored.
-    result, real = tl.minimum(vector, count - 1) * parts + part, part < parts
+    result = tl.minimum(vector, count - 1) * parts + part
+    real = part < parts
     peak = tl.load(peaks + result, real, float("-inf"))
     share = tl.exp(peak - tl.max(peak, 1)[:, None])
     total = tl.sum(share * tl.load(totals + result, real, 0.0), 1)

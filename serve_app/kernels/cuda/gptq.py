@@ -19,13 +19,15 @@ _SUMS = 1024  # a program's, in the second kernel
 
 def multiply(x: Tensor, weight: PackedWeight, bias: Tensor) -> Tensor:
     x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
-    (rows, columns), outputs = x.shape, len(bias)
+    rows, columns = x.shape
+    outputs = len(bias)
     out = x.new_empty(rows, outputs)
     if not rows:
         return out
     few = rows <= 16
     # A tile's columns share one scale, which can then be applied after the product.
-    tile_rows, tile_columns = 16 if few else 64, min(weight.group, 128 if few else 64)
+    tile_rows = 16 if few else 64
+    tile_columns = min(weight.group, 128 if few else 64)
     grid = triton.cdiv(rows, tile_rows), triton.cdiv(outputs, _OUTPUTS)
     tiles = triton.cdiv(columns, tile_columns)
     # Not by the row count, so that a layer has two variants to compile, both checked at load.
@@ -52,8 +54,10 @@ def _multiply_part(
     PER_WORD: tl.constexpr = 32 // BITS
     row = tl.program_id(0) * M + tl.arange(0, M)
     output = tl.program_id(1) * N + tl.arange(0, N)
-    part, shifts = tl.program_id(2), tl.arange(0, PER_WORD) * BITS
-    real_row, real_output = (row < rows)[:, None], (output < OUTPUTS)[None, :]
+    part = tl.program_id(2)
+    shifts = tl.arange(0, PER_WORD) * BITS
+    real_row = (row < rows)[:, None]
+    real_output = (output < OUTPUTS)[None, :]
     total = tl.zeros([M, N], tl.float32)
     for tile in range(TILES):
         first = (part * TILES + tile) * K
