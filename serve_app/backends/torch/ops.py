@@ -83,9 +83,10 @@ class TorchOps:
         return _scaled(self._weights.head(x[self._logit_rows]), scale)
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
-        weight, *bias = self._weights.norms[norm]
+        parameters = self._weights.norms[norm]
+        weight = parameters[0]
         if norm.centered:
-            return functional.layer_norm(x, [norm.width], weight, bias[0], norm.epsilon)
+            return functional.layer_norm(x, [norm.width], weight, parameters[1], norm.epsilon)
         wide = x.float()
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
         return weight * normed.to(x.dtype)

@@ -133,9 +133,9 @@ def _gather(weights: Row, floor: np.float32, candidates: Row) -> int:
 
 
 @routine
-def _draw(weights: Row, floor: float, draw: float) -> int:
+def _draw(weights: Row, floor: float, uniform: float) -> int:
     """Walk the kept weights in token order until their sum passes the drawn share."""
-    rest = draw * _total_from(weights, np.float32(floor), False)
+    rest = uniform * _total_from(weights, np.float32(floor), False)
     limit = v.splat(floor)
     zero = v.splat(0)
     last = 0

@@ -21,13 +21,14 @@ from numpy.typing import NDArray
 from serve_app.kernels.cpu.emit import I32, I64, Emitter, Value, primitive
 from serve_app.kernels.cpu.jit import routine
 
-# One thread's view of a job, indexed by the constants below.
+# One thread's view of a launch, indexed by the constants below.
 Worker: TypeAlias = NDArray[np.int64]
 START, STOP, THREAD, _THREADS, _COUNTERS, _STAGE_START, _LAP_START, _AWAY = range(8)
 
 _SPINS = 3000  # about 0.1 ms; then sleep, so that a preempted thread can have this core
-_MOST_AWAY_NS = 4_000_000  # in one job; beyond that, who wants the core is not just passing by
-_CLAIMED, _DONE = 0, 8  # byte offsets of a job's two shared counters
+_MOST_AWAY_NS = 4_000_000  # in one launch; beyond that, who wants the core is not just passing by
+_CLAIMED = 0  # byte offsets of a launch's two shared counters
+_DONE = 8
 
 
 class Team:
@@ -45,7 +46,7 @@ class Team:
 
     def run(self, kernel: Callable[..., None], *args: Any, alone: bool = False) -> None:
         """Call `kernel(worker, *args)` on every thread, and return when its work is done."""
-        # Fresh state, since a late helper may still look at the last job's. Rows are far enough
+        # Fresh state, since a late helper may still look at the last launch's. Rows are far enough
         # apart not to share a cache line; the last holds the counters.
         size = 1 if alone else self.size
         state = np.zeros((size + 1, 16), np.int64)
@@ -59,9 +60,9 @@ class Team:
 
 
 def _help(inbox: "queue.SimpleQueue[Any]") -> None:
-    while job := inbox.get():
-        job[0](*job[1:])
-        del job
+    while launch := inbox.get():
+        launch[0](*launch[1:])
+        del launch
 
 
 @routine

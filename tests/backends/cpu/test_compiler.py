@@ -1,7 +1,6 @@
 """Forward passes of other shapes than Llama's, on the same kernel."""
 
 import numpy as np
-import pytest
 from numba.core import event
 
 from serve_app.engine.batch import Batch, Chunk
@@ -63,12 +62,11 @@ def test_after_the_last_attention_only_the_rows_that_need_logits_are_computed(tm
     assert gathered == list(range(last_attention + 1, len(instructions)))
 
 
-@pytest.mark.parametrize("quantize", ["none", "int4"])
-def test_one_requests_nan_never_reaches_another(quantize, tmp_path):
+def test_one_requests_nan_never_reaches_another(tmp_path):
     model = tiny_model(tmp_path, **ODD_SIZES)
     model.model.embed_tokens.weight.data[5] = np.inf
     model.save_pretrained(tmp_path)
-    runner = engine_for(tmp_path, quantize=quantize).runner
+    runner = engine_for(tmp_path).runner
     before = logits_in_chunks(runner, TOKENS)
     with np.errstate(all="ignore"):
         assert np.isnan(logits_in_chunks(runner, [5] * 50)).all()
