@@ -40,7 +40,7 @@ def test_every_kernel_compiles_and_fits(capability, compilations):
 
 
 def test_the_gpu_path_imports_nothing_of_the_server():
-    modules = "benchmarks.gpu, serve_app.plugins, serve_app.runners.native, tests.conftest"
+    modules = "benchmarks.gpu, serve_app.plugins, serve_app.backends.torch.backend, tests.conftest"
     absent = "dict.fromkeys(['ray', 'pydantic', 'llguidance', 'fastapi', 'cachetools'])"
     assert (
         python("-c", f"import sys; sys.modules |= {absent}; import {modules}; print('ok')")

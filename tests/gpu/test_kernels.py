@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from serve_app.runners.cpu_cache import NO_WINDOW, AttentionShape
-from serve_app.runners.paged.gpu_cache import lay_out
 
 from serve_app.arithmetic import ceil_div
-from serve_app.engine.runner import Chunk
+from serve_app.backends.torch.cache import lay_out
+from serve_app.engine.batch import Batch, Chunk
+from serve_app.engine.cache_spec import NO_WINDOW, AttentionShape, CacheSpec
 from serve_app.kernels import reference
+from serve_app.types import Job, SamplingParams
 from tests.gpu.hardware import BOUNDS, DEVICE, DTYPES, HAS_CUDA, worst_row_error
 
 cuda = pytest.importorskip("serve_app.kernels.cuda")
@@ -38,21 +39,21 @@ def dense_attention(query, key, value, scale, window):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("heads", HEADS)
 def test_kv_write_and_attention(heads, step, dtype, window, monkeypatch):
-    shape = AttentionShape(1, *HEADS[heads])
+    shape = AttentionShape(*HEADS[heads])
     if not HAS_CUDA:  # the interpreter runs programs one by one
         monkeypatch.setattr(cuda.attention, "_ENOUGH_PROGRAMS", 12)
     # NaN wherever nothing was written, so that reading too far shows.
-    cache = torch.full((2, 30, 16, *shape[2:]), torch.nan, dtype=dtype)
+    cache = torch.full((2, 30, 16, *shape[1:]), torch.nan, dtype=dtype)
     after, free = cache.clone(), torch.randperm(30).tolist()
     batch, new, want = [], [], []
     for start, count in STEPS[step]:
         blocks = [free.pop() for _ in range(0, start + count, 16)]
         query = torch.randn(count, shape.heads, shape.head_dim).to(dtype)
-        pairs = torch.randn(2, start + count, *shape[2:]).to(dtype)
+        pairs = torch.randn(2, start + count, *shape[1:]).to(dtype)
         for position in range(start + count):
             for filled in (cache, after) if position < start else (after,):
                 filled[:, blocks[position // 16], position % 16] = pairs[:, position]
-        batch.append(Chunk([0] * count, start, blocks, 1, None, {}))
+        batch.append(Chunk([0] * count, start, blocks, 1, Job([0], SamplingParams())))
         new.append((query, *pairs[:, start:]))
         want.append(dense_attention(query, *pairs, 0.2, window))
     # Heads first in memory, as transformers may hand them over.
@@ -60,7 +61,7 @@ def test_kv_write_and_attention(heads, step, dtype, window, monkeypatch):
         torch.cat(parts).to(DEVICE).transpose(0, 1).contiguous().transpose(0, 1)
         for parts in zip(*new, strict=True)
     )
-    layout = lay_out(batch, shape, DEVICE)
+    layout = lay_out(Batch.pack(batch), CacheSpec.paged([(shape, window)]), DEVICE)
     for kernels in (reference, cuda):
         written = cache.to(DEVICE, copy=True)
         kernels.write_kv(written, key, value, layout)
