@@ -31,6 +31,8 @@ _TOPICS = ["tides", "bread", "bees", "glass", "maps", "clocks", "salt", "owls"]
 
 
 class Sample(NamedTuple):
+    """A model's jobs and replicas at one moment."""
+
     seconds: float
     queued: int
     running: int
@@ -39,12 +41,17 @@ class Sample(NamedTuple):
 
 
 class Fleet:
+    """One model's replicas, as a client can load and watch them."""
+
     def __init__(self, client: Client, model: str) -> None:
-        self.client, self.model, self._began = client, model, time.perf_counter()
+        self.client = client
+        self.model = model
+        self._began = time.perf_counter()
 
     def sample(self) -> Sample:
         status = self.client.get("/status", "models")[self.model]
-        replicas, seconds = status["replicas"], time.perf_counter() - self._began
+        replicas = status["replicas"]
+        seconds = time.perf_counter() - self._began
         running = sum(replica["running"] + replica["waiting"] for replica in replicas)
         return Sample(seconds, status["queued"], running, status["replicas_wanted"], len(replicas))
 

@@ -18,14 +18,22 @@ from benchmarks.targets import Server, serving
 from serve_app.config import ModelConfig
 from serve_app.load import memory_mb
 
-_REPLICAS, _MAX_BATCH, _MAX_QUEUE = 2, 4, 4
-_KILL_EVERY_S, _WARM_UP_S, _PATIENCE_S = 30, 45, 120
+_REPLICAS = 2
+_MAX_BATCH = 4
+_MAX_QUEUE = 4
+_KILL_EVERY_S = 30
+_WARM_UP_S = 45
+_TIMEOUT_S = 120
 _PROMPTS = ["Why is the sky blue?", "Describe a harbour at night.", "How is paper made?"]
 
 
 class Soak:
+    """One run against one server: its load, its kills, and the faults that it has found."""
+
     def __init__(self, server: Server, http: aiohttp.ClientSession, clients: Clients) -> None:
-        self._server, self._http, self._clients = server, http, clients
+        self._server = server
+        self._http = http
+        self._clients = clients
         self._expected: dict[tuple[str, str], str] = {}
         self.outcomes: Counter[str] = Counter()
         self.faults: list[str] = []
@@ -60,7 +68,8 @@ class Soak:
         self._expect(pause_s <= prefill_s + 0.5, report)
 
     async def _arrivals(self, prompt_tokens: int, length: int, kill: bool) -> list[float]:
-        prompt, times = random.choices(range(1000, 20_000), k=prompt_tokens), []
+        prompt = random.choices(range(1000, 20_000), k=prompt_tokens)
+        times = []
         body = {"prompt": prompt, "max_tokens": length, "ignore_eos": True, "stream": True}
         async with self._http.post("/v1/completions", json=body, raise_for_status=True) as reply:
             async for _ in reply.content.iter_any():
@@ -76,7 +85,7 @@ class Soak:
         while not stop.is_set():
             [act] = random.choices([self._known_answer, clients.new_prompt, *rude], [5, 2, 1, 1, 1])
             try:
-                async with asyncio.timeout(_PATIENCE_S):
+                async with asyncio.timeout(_TIMEOUT_S):
                     await act()
                 self.outcomes[act.__name__.strip("_")] += 1
             except Refused:
@@ -96,14 +105,15 @@ class Soak:
         return model
 
     async def _replicas(self) -> Any:
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             while len(replicas := (await self._status())["replicas"]) < _REPLICAS:  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
         return replicas
 
     def _expect(self, holds: bool, report: str) -> None:
         print(report, flush=True)
-        self.faults += [] if holds else [report]
+        if not holds:
+            self.faults.append(report)
 
 
 async def _run(server: Server, seconds: float) -> Soak:

@@ -23,12 +23,15 @@ _BAD_BODIES = [
 
 
 class Refused(Exception):
-    pass
+    """The server's queue is full."""
 
 
 class Clients:
+    """A client of each protocol, and those that misbehave."""
+
     def __init__(self, http: aiohttp.ClientSession, channel: Any) -> None:
-        self._http, self._channel = http, channel
+        self._http = http
+        self._channel = channel
         self.protocols: dict[str, Callable[[str], Awaitable[str]]] = {
             "chat": self._chat,
             "schema": partial(self._chat, guided_json={"type": "array", "minItems": 40}),

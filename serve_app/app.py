@@ -10,14 +10,15 @@ from ray import serve
 
 from serve_app.catalog import ModelSpec, describe
 from serve_app.config import Config, Limits, parse_config
-from serve_app.deployments.autoscaling import autoscaling_config, frontend_autoscaling
-from serve_app.deployments.cores import check_cores, survey_frontend
-from serve_app.deployments.gpus import Cluster, assign_gpus, survey_cluster
 from serve_app.deployments.ingress import Ingress
 from serve_app.deployments.replica import ModelReplica
+from serve_app.deployments.resources import survey_cluster, survey_cores, survey_frontend
 from serve_app.deployments.router import Router
 from serve_app.deployments.tokenizer import TokenizerReplica
 from serve_app.errors import SetupError, naming_model
+from serve_app.planning.autoscaling import autoscaling_config, frontend_autoscaling
+from serve_app.planning.cores import check_cores
+from serve_app.planning.gpus import Cluster, assign_gpus
 
 _UNLIMITED = 100_000  # requests at once; the limits that count are each model's own
 
@@ -33,6 +34,7 @@ def build_application(args: Mapping[str, Any]) -> serve.Application:
 def describe_all(
     args: Mapping[str, Any], cluster: Cluster | None = None
 ) -> tuple[Config, list[ModelSpec]]:
+    """The config, and each model's spec. With a cluster, GPUs are assigned on it first."""
     config = parse_config(args)
     if cluster:
         config = config.model_copy(update={"models": assign_gpus(config.models, cluster)})
@@ -40,7 +42,8 @@ def describe_all(
 
 
 def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
-    frontend, limits = survey_frontend(), config.limits
+    frontend = survey_frontend()
+    limits = config.limits
 
     def on_frontend(cls: type, name: str, target_requests: int, **options: Any) -> Any:
         return _deployment(
@@ -53,12 +56,12 @@ def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
             **options,
         )
 
-    tokenizer = on_frontend(TokenizerReplica, "tokenizer", 4, **_watched_closely(limits)).bind(
-        specs
-    )
+    tokenizer = on_frontend(
+        TokenizerReplica, "tokenizer", target_requests=4, **_quick_health_checks(limits)
+    ).bind(specs)
     models = [_model(spec).bind(spec, tokenizer) for spec in specs]
-    check_cores(config.models)
-    ingress = on_frontend(serve.ingress()(Ingress), "ingress", 512)
+    check_cores(config.models, survey_cores())
+    ingress = on_frontend(serve.ingress()(Ingress), "ingress", target_requests=512)
     application: serve.Application = ingress.bind(config, specs, models, tokenizer)
     return application
 
@@ -76,11 +79,11 @@ def _model(spec: ModelSpec) -> Any:
         max_ongoing_requests=config.max_batch,
         autoscaling_config=autoscaling,
         request_router_config={"request_router_class": Router, "request_router_kwargs": queue},
-        **_watched_closely(spec.limits),
+        **_quick_health_checks(spec.limits),
     )
 
 
-def _watched_closely(limits: Limits) -> dict[str, float]:
+def _quick_health_checks(limits: Limits) -> dict[str, float]:
     """Ray replaces a replica only once a check has failed. Not for the ingress: it has streams."""
     return {"health_check_period_s": 1, "health_check_timeout_s": limits.stall_s}
 
@@ -88,7 +91,9 @@ def _watched_closely(limits: Limits) -> dict[str, float]:
 def _deployment_name(model: str) -> str:
     """It depends on no other model, so that waiting jobs outlast a change to the list."""
     plain = re.sub(r"[^A-Za-z0-9.]+", "-", model)[-40:]
-    return f"model-{plain}" + ("" if plain == model else f"-{zlib.crc32(model.encode()):08x}")
+    if plain == model:
+        return f"model-{model}"
+    return f"model-{plain}-{zlib.crc32(model.encode()):08x}"
 
 
 def _deployment(cls: type, name: str, limits: Limits, **options: Any) -> Any:

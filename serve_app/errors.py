@@ -26,33 +26,48 @@ class RequestError(Exception):
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message, field)  # both, so that pickling keeps them
-        self.message, self.field = message, field
+        self.message = message
+        self.field = field
 
     def __str__(self) -> str:
         return self.message
 
 
 class ContextOverflowError(RequestError):
+    """The prompt leaves no room in the model's context."""
+
     code = "context_length_exceeded"
 
 
 class UnknownModelError(RequestError):
-    status, code = 404, "model_not_found"
+    """The request names a model that is not served."""
+
+    status = 404
+    code = "model_not_found"
 
 
 class TooLargeError(RequestError):
+    """The request is above one of the limits on size."""
+
     status = 413
 
 
 class OverloadedError(RequestError):
-    status, code = 429, "rate_limit_exceeded"
+    """The model's queue is full."""
+
+    status = 429
+    code = "rate_limit_exceeded"
 
 
 class GenerationError(RequestError):
+    """The model or the server failed on a request that was valid."""
+
     status = 500
 
 
 class UnavailableError(RequestError):
+    """Nothing can answer the request now, though something may later."""
+
     status = 503
 
 
@@ -88,7 +103,8 @@ def for_client(error: Exception) -> RequestError:
 
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit in one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def describe_invalid(error: "ValidationError") -> tuple[str, str]:
@@ -98,3 +114,9 @@ def describe_invalid(error: "ValidationError") -> tuple[str, str]:
     # Names in angle brackets tag the arms of a union, and are no part of the input.
     path = "".join(step for step in steps if not step.startswith(".<"))
     return path.removeprefix("."), first["msg"].removeprefix("Value error, ")
+
+
+def invalid_value(origin: str, error: "ValidationError") -> str:
+    """`origin: path: problem`, without the path if the fault is in no one field."""
+    path, problem = describe_invalid(error)
+    return ": ".join(part for part in (origin, path, problem) if part)

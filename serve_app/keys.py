@@ -14,28 +14,35 @@ from serve_app.config import KEYS_VARIABLE, Config
 from serve_app.errors import RequestError, SetupError
 
 _KEY = re.compile(r"[!-~]+")  # what a header can carry
+_FINGERPRINT_LENGTH = 12
 _log = logging.getLogger("ray.serve")
 
 
 class UnauthorizedError(RequestError):
-    status, code = 401, "invalid_api_key"
+    """The request has no valid API key."""
+
+    status = 401
+    code = "invalid_api_key"
 
 
 class ApiKeys:
-    """Whether keys are required is settled here, so that nothing later can open the server."""
+    """The keys that the server accepts, held as digests.
+
+    Whether keys are required is settled at the start, so that nothing later can open the server.
+    """
 
     def __init__(self, config: Config) -> None:
         self.required = config.needs_keys
         self._file = config.api_keys_file
-        self._fixed = _from_environment()
+        self._environment_keys = _from_environment()
         self._content: bytes | None = b""  # None while the file cannot be read
-        self._listed: list[bytes] = []
+        self._file_keys: list[bytes] = []
         if self._file:
             try:
-                self._take(_read(self._file))
+                self._parse(_read(self._file))
             except OSError as error:
                 raise SetupError(self._unreadable(error)) from None
-        if self.required and not (self._fixed or self._listed):
+        if self.required and not (self._environment_keys or self._file_keys):
             if self._file:
                 raise SetupError(f"the api_keys_file {self._file!r} holds no key")
             raise SetupError(f"{KEYS_VARIABLE} is empty, or is not set on every node")
@@ -46,10 +53,11 @@ class ApiKeys:
             return ""
         self._reload()
         digests = [_digest(key.strip()) for key in offered if key.strip()]
+        accepted = self._environment_keys + self._file_keys
         for digest in digests:
             # Digests have one length, and every one is compared: the time tells nothing of a key.
-            if sum(hmac.compare_digest(digest, known) for known in self._fixed + self._listed):
-                return digest.hex()[:12]
+            if sum(hmac.compare_digest(digest, known) for known in accepted):
+                return digest.hex()[:_FINGERPRINT_LENGTH]
         raise UnauthorizedError(
             "The API key is not valid." if digests else "This server needs an API key."
         )
@@ -59,22 +67,24 @@ class ApiKeys:
         if not self._file:
             return
         try:
-            self._take(_read(self._file))
+            self._parse(_read(self._file))
         except OSError as error:
             if self._content is not None:
                 _log.error("tokenray: %s; its keys are refused", self._unreadable(error))
-            self._content, self._listed = None, []
+            self._content = None
+            self._file_keys = []
 
-    def _take(self, content: bytes) -> None:
+    def _parse(self, content: bytes) -> None:
         if content == self._content:
             return
-        self._content, self._listed = content, []
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's
-        text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+        self._content = content
+        self._file_keys = []
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
         for number, line in enumerate(text.splitlines(), 1):
             key = re.sub(r"(^|\s)#.*", "", line).strip()
             if _KEY.fullmatch(key):
-                self._listed.append(_digest(key))
+                self._file_keys.append(_digest(key))
             elif key:
                 problem = "is skipped: a key is ASCII, with no spaces"
                 _log.warning("tokenray: line %d of %r %s", number, self._file, problem)

@@ -10,20 +10,35 @@ from serve_app.cli.tables import print_table
 from serve_app.errors import first_line
 from serve_app.load import TEMPERATURE, TOP_P, Result, Workload, measure
 
-_HEADINGS = "STREAMS|TOKENS/S|FIRST TOKEN MS|BETWEEN TOKENS MS|LONGEST PAUSE MS"
+_MAX_STREAMS = 10_000
+_HEADINGS = {  # by the field of `Result`
+    "streams": "STREAMS",
+    "tokens_per_s": "TOKENS/S",
+    "first_token_ms": "FIRST TOKEN MS",
+    "between_tokens_ms": "BETWEEN TOKENS MS",
+    "longest_pause_ms": "LONGEST PAUSE MS",
+}
 
 
 def read_streams(text: str) -> tuple[int, ...]:
     counts = text.replace(",", " ").split()
-    if not counts or not all(count.isdecimal() and 0 < float(count) <= 10_000 for count in counts):
-        raise ClientError(f"--streams is {text!r}, but must be counts up to 10000, such as 1,4,16")
+    if not counts or not all(map(_is_stream_count, counts)):
+        raise ClientError(
+            f"--streams is {text!r}, but must be counts up to {_MAX_STREAMS}, such as 1,4,16"
+        )
     return tuple(map(int, counts))
 
 
+def _is_stream_count(text: str) -> bool:
+    # `int` would raise for thousands of digits.
+    return text.isdecimal() and 0 < float(text) <= _MAX_STREAMS
+
+
 def first_model(client: Client) -> str:
-    for model in client.get("/v1/models", "data") or ():
-        return str(model["id"])
-    raise ClientError(f"{client.url} lists no model; name one with --model")
+    models = client.get("/v1/models", "data")
+    if not models:
+        raise ClientError(f"{client.url} lists no model; name one with --model")
+    return str(models[0]["id"])
 
 
 async def measure_server(
@@ -57,9 +72,8 @@ async def measure_server(
 
 
 def print_results(results: list[Result], as_json: bool) -> None:
-    keys = "streams", "tokens_per_s", "first_token_ms", "between_tokens_ms", "longest_pause_ms"
-    rows = [[round(getattr(result, key), 1) for key in keys] for result in results]
+    rows = [{key: round(getattr(result, key), 1) for key in _HEADINGS} for result in results]
     if as_json:
-        print(json.dumps([dict(zip(keys, row, strict=True)) for row in rows], indent=2))
+        print(json.dumps(rows, indent=2))
     else:
-        print_table(_HEADINGS.split("|"), rows)
+        print_table(list(_HEADINGS.values()), [list(row.values()) for row in rows])

@@ -11,7 +11,8 @@ import requests
 
 from serve_app.errors import first_line
 
-_CONNECT_WITHIN_S = 10
+_CONNECT_TIMEOUT_S = 10
+_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -20,6 +21,8 @@ class ClientError(Exception):
 
 
 class Client:
+    """An HTTP client of one server. Whatever goes wrong is a ClientError."""
+
     def __init__(self, url: str, key: str | None) -> None:
         self.url = _base_url(url)
         key = (key or "").strip()
@@ -29,20 +32,16 @@ class Client:
         self._session = requests.Session()
         self._session.auth = lambda request: request  # or a .netrc would replace the key
         # A proxy named in the environment cannot reach this machine's loopback.
-        self._session.trust_env = urlsplit(self.url).hostname not in (
-            "localhost",
-            "127.0.0.1",
-            "::1",
-        )
+        self._session.trust_env = urlsplit(self.url).hostname not in _LOOPBACK_HOSTS
 
     def get(self, path: str, field: str) -> Any:
         """One field of a route's JSON object."""
-        with self._request("GET", path, timeout=(_CONNECT_WITHIN_S, 30)) as reply:
+        with self._request("GET", path, timeout=(_CONNECT_TIMEOUT_S, 30)) as reply:
             return reply.json()[field]
 
     def events(self, path: str, body: dict[str, Any]) -> Generator[Any]:
         """The data of a stream's events. Closing the iterator hangs up, which ends the answer."""
-        options = {"json": body, "stream": True, "timeout": (_CONNECT_WITHIN_S, None)}
+        options = {"json": body, "stream": True, "timeout": (_CONNECT_TIMEOUT_S, None)}
         with self._request("POST", path, **options) as reply:
             for line in reply.iter_lines():
                 if line == b"data: [DONE]":

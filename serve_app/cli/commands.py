@@ -28,7 +28,7 @@ Targets = Annotated[
 ]
 Url = Annotated[str, typer.Option(envvar="TOKENRAY_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="TOKENRAY_API_KEY", help="If it needs one.")]
-Model = Annotated[str | None, typer.Option(help="By default, the server's first.")]
+ModelName = Annotated[str | None, typer.Option(help="By default, the server's first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
@@ -89,7 +89,7 @@ def check(targets: Targets = None) -> None:
 @app.command()
 def chat(
     prompt: Annotated[str | None, typer.Argument(help="Ask this, and leave.")] = None,
-    model: Model = None,
+    model: ModelName = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 is greedy.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
@@ -97,15 +97,17 @@ def chat(
     api_key: ApiKey = None,
 ) -> None:
     """Chat with a running server. Text that is piped in gets one answer."""
-    from serve_app.cli.chat import Chat, piped_question
+    from serve_app.cli.chat import ChatSession, piped_question
 
     with _one_line_errors():
         client = Client(url, api_key)
-        chat = Chat(client, system, model=model, temperature=temperature, max_tokens=max_tokens)
+        session = ChatSession(
+            client, system, model=model, temperature=temperature, max_tokens=max_tokens
+        )
         if prompt is None and sys.stdin.isatty():
-            chat.converse()
+            session.converse()
         else:
-            chat.ask(piped_question(prompt))
+            session.ask(piped_question(prompt))
 
 
 @app.command()
@@ -123,7 +125,7 @@ def status(url: Url = _LOCAL, api_key: ApiKey = None, as_json: AsJson = False) -
 
 @app.command()
 def bench(
-    model: Model = None,
+    model: ModelName = None,
     streams: Annotated[str, typer.Option(help="How many at once, in each run.")] = "1,4,16",
     prompt_words: Annotated[
         int, typer.Option(min=1, help="Of each prompt.")

@@ -4,22 +4,25 @@ from typing import Any
 
 from serve_app.cli.tables import one_line, print_table
 
-_HEADINGS = "MODEL STATE QUEUED REPLICA NODE DEVICE RUNNER RUNNING WAITING KV"
+_MODEL_HEADINGS = ["MODEL", "STATE", "QUEUED"]
+_REPLICA_HEADINGS = ["REPLICA", "NODE", "DEVICE", "RUNNER", "RUNNING", "WAITING", "KV"]
 
 
 def print_status(models: dict[str, Any]) -> None:
-    rows = [
-        [name, model["state"], model["queued"], *cells]
-        for name, model in models.items()
-        for cells in [_cells(replica) for replica in model["replicas"]] or [["-"] * 7]
-    ]
-    print_table(_HEADINGS.split(), rows)
+    rows = []
+    for name, model in models.items():
+        model_cells = [name, model["state"], model["queued"]]
+        for replica in model["replicas"]:
+            rows.append(model_cells + _replica_cells(replica))
+        if not model["replicas"]:
+            rows.append(model_cells + ["-"] * len(_REPLICA_HEADINGS))
+    print_table(_MODEL_HEADINGS + _REPLICA_HEADINGS, rows)
     for name, model in models.items():
         if model["error"]:
             print(one_line(f"{name}: {model['error']}"))
 
 
-def _cells(replica: dict[str, Any]) -> list[object]:
+def _replica_cells(replica: dict[str, Any]) -> list[object]:
     gpus = ",".join(replica["gpu_ids"])
     return [
         replica["id"],

@@ -1,4 +1,4 @@
-"""Compiles a replica's grammars, off the engine's thread."""
+"""Compiling grammars in a model replica."""
 
 import asyncio
 import threading
@@ -14,18 +14,21 @@ from serve_app.types import Job, ModelCard
 
 
 class GrammarCompiler:
+    """A replica's threads for compiling grammars, so that the engine's thread never waits."""
+
     def __init__(self, card: ModelCard, tokenizers: RemoteTokenizers) -> None:
-        self._card, self._tokenizers = card, tokenizers
+        self._card = card
+        self._tokenizers = tokenizers
         self._tokenizer: LLTokenizer | None = None  # made when the first grammar comes
-        self._making = asyncio.Lock()
+        self._tokenizer_lock = asyncio.Lock()
         threading.stack_size(STACK_BYTES)
-        self._lane = ThreadPoolExecutor(2)
+        self._executor = ThreadPoolExecutor(2)
 
     async def compile(self, job: Job) -> Grammar:
-        async with self._making:
+        async with self._tokenizer_lock:
             if self._tokenizer is None:
                 data = await self._tokenizers.vocabulary_data(self._card.name)
                 self._tokenizer = await asyncio.to_thread(
                     grammar_tokenizer, data, self._card.vocabulary
                 )
-        return await asyncio.wrap_future(self._lane.submit(Grammar, self._tokenizer, job))
+        return await asyncio.wrap_future(self._executor.submit(Grammar, self._tokenizer, job))

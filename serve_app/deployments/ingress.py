@@ -1,4 +1,4 @@
-"""The ingress deployment: the protocols and the service, wired to Ray's handles."""
+"""The ingress deployment."""
 
 import logging
 from collections.abc import AsyncGenerator, Sequence
@@ -14,7 +14,7 @@ from serve_app.catalog import ModelSpec
 from serve_app.config import Config
 from serve_app.deployments.metrics import IngressMetrics
 from serve_app.deployments.pool import ReplicaPool
-from serve_app.deployments.status import serve_details
+from serve_app.deployments.ray_internals import serve_details
 from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.keys import exposure_warning
 from serve_app.protocols.api import create_api
@@ -25,6 +25,8 @@ from serve_app.service import Service
 
 
 class Ingress:
+    """A replica that clients talk to: the protocols and the service, wired to Ray's handles."""
+
     def __init__(
         self,
         config: Config,
@@ -61,8 +63,10 @@ class Ingress:
 def _warn_if_exposed(config: Config) -> None:
     """Under Ray's own commands, no code of ours sees the addresses any sooner."""
     details = serve_details()
-    http, grpc = details.get("http_options") or {}, details.get("grpc_options") or {}
-    # gRPC listens on every interface, whatever the host.
-    host = "0.0.0.0" if grpc.get("grpc_servicer_functions") else http.get("host")
-    if warning := exposure_warning(host or HTTPOptions().host or "", config):
+    http = details.get("http_options") or {}
+    grpc = details.get("grpc_options") or {}
+    host = http.get("host") or HTTPOptions().host or ""
+    if grpc.get("grpc_servicer_functions"):
+        host = "0.0.0.0"  # gRPC listens on every interface, whatever the host
+    if warning := exposure_warning(host, config):
         logging.getLogger("ray.serve").warning(warning)

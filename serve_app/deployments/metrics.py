@@ -15,6 +15,8 @@ _BETWEEN_TOKENS_S = [0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.5, 5, 20]
 
 
 class IngressMetrics:
+    """The counters and histograms of requests that have ended."""
+
     def __init__(self) -> None:
         self._requests = _metric(Counter, "requests", "Requests that have ended", "status")
         self._tokens = {
@@ -32,31 +34,33 @@ class IngressMetrics:
             boundaries=_FIRST_TOKEN_S,
         )
 
-    def finished(self, call: RequestRecord, status: int) -> None:
-        model = {"model": call.model or "none"}
+    def finished(self, record: RequestRecord, status: int) -> None:
+        model = {"model": record.model or "none"}
         self._requests.inc(1, model | {"status": str(status)})
         for name, counter in self._tokens.items():
-            if count := getattr(call, name):
-                counter.inc(count, model | {"key": call.key or "none"})
-        if call.first_token_at:
-            self._first_token.observe(call.first_token_at - call.arrived_at, model)
+            if count := getattr(record, name):
+                counter.inc(count, model | {"key": record.key or "none"})
+        if record.first_token_at:
+            self._first_token.observe(record.first_token_at - record.arrived_at, model)
 
 
 class StreamMetrics:
+    """The metrics of one model's answers while they stream."""
+
     def __init__(self, model: str) -> None:
         self._labels = {"model": model}
         self._failovers = _metric(Counter, "failovers", "Answers that lost their replica")
-        self._between = _metric(
+        self._between_tokens = _metric(
             Histogram,
             "time_between_tokens_seconds",
             "The time since an answer's last group of tokens, over the tokens in this one",
             boundaries=_BETWEEN_TOKENS_S,
         )
 
-    def tokens_came(self, count: int, after_s: float) -> None:
-        self._between.observe(after_s / count, dict(self._labels))
+    def observe_tokens(self, count: int, after_s: float) -> None:
+        self._between_tokens.observe(after_s / count, dict(self._labels))
 
-    def lost(self) -> None:
+    def count_failover(self) -> None:
         self._failovers.inc(1, dict(self._labels))
 
 
@@ -65,10 +69,10 @@ def watch_queue(model: str, dispatcher: Dispatcher) -> asyncio.Task[None]:
         "queued": "Jobs that wait at this ingress",
         "replicas": "Replicas that this ingress can send to",
     }
-    return _keep_setting(
+    return _export_gauges(
         model,
         gauges,
-        lambda: {"queued": len(dispatcher.turns), "replicas": len(dispatcher.replicas)},
+        lambda: {"queued": len(dispatcher.waiting), "replicas": len(dispatcher.replicas)},
     )
 
 
@@ -79,10 +83,10 @@ def watch_replica(model: str, read: Callable[[], Mapping[str, Any]]) -> asyncio.
         "kv_blocks_held": "KV blocks that running sequences hold",
         "kv_blocks": "KV blocks in this replica's cache",
     }
-    return _keep_setting(model, gauges, read)
+    return _export_gauges(model, gauges, read)
 
 
-def _keep_setting(
+def _export_gauges(
     model: str, descriptions: Mapping[str, str], read: Callable[[], Mapping[str, Any]]
 ) -> asyncio.Task[None]:
     gauges = {name: _metric(Gauge, name, text) for name, text in descriptions.items()}

@@ -1,9 +1,10 @@
-"""The ingress's handle on one model's replicas. It watches each job's wait, and its stream."""
+"""The ingress's handle on one model's replicas."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError
@@ -11,93 +12,117 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
+from serve_app.deployments import ray_internals
 from serve_app.deployments.metrics import StreamMetrics
-from serve_app.deployments.router import Slip
-from serve_app.deployments.status import DeploymentWatch, kill_replica
+from serve_app.deployments.router import RoutedJob
+from serve_app.deployments.status import DeploymentMonitor
 from serve_app.errors import ReplicaLostError, RequestError, UnavailableError, first_line
 from serve_app.routing.ticks import with_ticks
 from serve_app.types import Job, Progress
 
 _TICK_S = 0.5
 _RETRY_AFTER_S = 10
+_LARGE_PROMPT_TOKENS = 500_000
 
 
 class ReplicaPool:
+    """One model's replicas, behind Ray's handle. It watches each job's wait, and its stream."""
+
     def __init__(self, spec: ModelSpec, handle: DeploymentHandle[Any]) -> None:
-        self.card, self.max_batch, self._limits = spec.card, spec.config.max_batch, spec.limits
-        self._watch = DeploymentWatch(handle.app_name, handle.deployment_name)
+        self.card = spec.card
+        self.max_batch = spec.config.max_batch
+        self._limits = spec.limits
+        self._monitor = DeploymentMonitor(handle.app_name, handle.deployment_name)
         self._metrics = StreamMetrics(spec.card.name)
         self._generate: Any = handle.options(method_name="generate", stream=True)
-        # As an actor call: by default, Serve's quicker gRPC path refuses messages above 4 MiB.
-        self._generate_large: Any = self._generate.options(_by_reference=True)
-        self._queued: set[Slip] = set()
+        self._generate_large = ray_internals.with_large_messages(self._generate)
+        self._queued: set[RoutedJob] = set()  # no replica has reported on these yet
 
-    async def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
-        large = job.media or job.sampling.score_prompt or len(job.prompt) > 500_000
-        slip = Slip(job, again)
-        call = (self._generate_large if large else self._generate).remote(job, slip=slip)
-        self._queued.add(slip)
+    async def generate(self, job: Job, requeued: bool) -> AsyncGenerator[Progress]:
+        routed = RoutedJob(job, requeued)
+        method = self._generate_large if _has_large_messages(job) else self._generate
+        response = method.remote(job, routed=routed)
+        self._queued.add(routed)
 
-        def end(lost: bool = False) -> None:
-            self._queued.discard(slip)
-            call.cancel()  # Ray does not, when the caller goes away
-            if slip.result:  # nor here, if the replica accepted it a moment ago
-                slip.result.cancel()
-            slip.hand_back(lost)
+        def end(replica_lost: bool = False) -> None:
+            self._queued.discard(routed)
+            response.cancel()  # Ray does not, when the caller goes away
+            routed.cancel_on_replica()  # nor here, if the replica accepted it a moment ago
+            routed.release(replica_lost)
 
         loop = asyncio.get_running_loop()
         try:
-            async with aclosing(self._watched(call, slip)) as reports:
+            async with aclosing(self._watched(response, routed)) as reports:
                 async for progress in reports:
-                    # A caller that stops reading must not keep its place on the replica.
-                    patience = loop.call_later(self._limits.slow_reader_s, end)
+                    # A caller that stops reading must not keep its slot on the replica.
+                    slow_reader_timer = loop.call_later(self._limits.slow_reader_s, end)
                     try:
                         yield progress
                     finally:
-                        patience.cancel()
-                    if call.cancelled():
+                        slow_reader_timer.cancel()
+                    if response.cancelled():
                         raise RequestError("The client has stopped reading its answer.")
         except (RayActorError, ReplicaLostError) as error:
-            end(lost=True)
-            self._metrics.lost()
+            end(replica_lost=True)
+            self._metrics.count_failover()
             raise ReplicaLostError(f"A replica of {self.card.name!r} was lost.") from error
         except (RayError, RayServeException) as error:
-            raise self._unavailable((await self._watch.now()).error or first_line(error)) from error
+            deployment = await self._monitor.fetch()
+            raise self._unavailable(deployment.error or first_line(error)) from error
         finally:
             end()
 
     async def status(self) -> dict[str, Any]:
-        return await self._watch.status() | {"queued": len(self._queued)}
+        return await self._monitor.status() | {"queued": len(self._queued)}
 
-    async def _watched(self, call: Any, slip: Slip) -> AsyncGenerator[Progress]:
+    async def _watched(self, response: Any, routed: RoutedJob) -> AsyncGenerator[Progress]:
+        """The job's reports. Raises if it waits too long for a replica, or that falls silent."""
         # Counted in ticks, so that a pause of this process is not held against a replica.
-        waited_s = silent_s = token_at = 0.0
-        async with aclosing(with_ticks(call, _TICK_S)) as reports:
+        waited_s = 0.0
+        silent_s = 0.0
+        last_tokens_at: float | None = None
+        async with aclosing(with_ticks(response, _TICK_S)) as reports:
             async for progress in reports:
                 if progress is not None:
-                    self._queued.discard(slip)
+                    self._queued.discard(routed)
                     silent_s = 0
                     if progress.tokens:
-                        before, token_at = token_at, time.monotonic()
-                        if before:
-                            self._metrics.tokens_came(len(progress.tokens), token_at - before)
-                        slip.answer += progress.tokens
+                        now = time.monotonic()
+                        if last_tokens_at is not None:
+                            self._metrics.observe_tokens(len(progress.tokens), now - last_tokens_at)
+                        last_tokens_at = now
+                        routed.answer += progress.tokens
                     yield progress
-                elif slip.replica is None:
-                    waited_s, silent_s = waited_s + _TICK_S, 0
-                    await self._check_wait(waited_s, slip)
-                elif (silent_s := silent_s + _TICK_S) >= self._limits.stall_s:
-                    await kill_replica(slip.actor)
-                    raise ReplicaLostError("It has stalled.")
+                elif routed.replica is None:
+                    waited_s += _TICK_S
+                    silent_s = 0
+                    await self._check_wait(waited_s, routed)
+                else:
+                    silent_s += _TICK_S
+                    if silent_s >= self._limits.stall_s:
+                        await _kill_stalled(routed.actor_name)
+                        raise ReplicaLostError("It has stalled.")
 
-    async def _check_wait(self, waited_s: float, slip: Slip) -> None:
-        deployment = await self._watch.recent()
-        if deployment.state == "failed" and not slip.again:
+    async def _check_wait(self, waited_s: float, routed: RoutedJob) -> None:
+        deployment = await self._monitor.recent()
+        if deployment.state == "failed" and not routed.requeued:
             raise self._unavailable(deployment.error)
         if waited_s >= self._limits.queue_s:
-            raise self._unavailable(f"after {waited_s:g} s, {deployment.obstacle}")
+            raise self._unavailable(f"after {waited_s:g} s, {deployment.wait_reason}")
 
     def _unavailable(self, reason: str | None) -> UnavailableError:
         error = UnavailableError(f"No replica of {self.card.name!r} could answer: {reason}")
         error.retry_after_s = _RETRY_AFTER_S
         return error
+
+
+def _has_large_messages(job: Job) -> bool:
+    """Whether the job, or a report on it, may be too large for Serve's quicker gRPC path."""
+    return bool(job.media) or job.sampling.score_prompt or len(job.prompt) > _LARGE_PROMPT_TOKENS
+
+
+async def _kill_stalled(actor_name: str) -> None:
+    """Ray would wait for a frozen replica to drain, with its GPU still reserved."""
+    with suppress(ValueError):  # it is dead already
+        await asyncio.to_thread(ray_internals.kill_replica, actor_name)
+        logging.getLogger("ray.serve").warning("Killed %s, which had stalled", actor_name)

@@ -14,10 +14,10 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.config import Limits, parse_config
-from serve_app.deployments.status import serve_details
+from serve_app.deployments import ray_internals
 from serve_app.errors import SetupError
 
-_LOOK_S = 1.0
+_POLL_S = 1.0
 
 
 def middlewares() -> list[Middleware]:
@@ -25,44 +25,48 @@ def middlewares() -> list[Middleware]:
 
 
 class DropSlowReaders:
+    """ASGI middleware that cuts a connection which has been behind for `slow_reader_s`."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._behind_s: dict[asyncio.Transport, float] = {}
-        self._watching: asyncio.Task[None] | None = None
+        self._watch_task: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # ASGI has no way to see or to cut a connection, but uvicorn's `send` belongs to one.
-        if transport := getattr(getattr(send, "__self__", None), "transport", None):
+        if transport := ray_internals.transport_of(send):
             self._behind_s.setdefault(transport, 0)
-            self._watching = self._watching or asyncio.create_task(self._watch())
+            if self._watch_task is None:
+                self._watch_task = asyncio.create_task(self._watch())
         await self._app(scope, receive, send)
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_POLL_S)
             for transport, seconds in list(self._behind_s.items()):
                 # Bytes wait here only once the system's own buffers are full.
                 if transport.get_write_buffer_size():
-                    self._behind_s[transport] = seconds + _LOOK_S
+                    self._behind_s[transport] = seconds + _POLL_S
                 elif transport.is_closing():
                     del self._behind_s[transport]
                 else:
                     self._behind_s[transport] = 0
             if any(self._behind_s.values()):
-                self._drop((await asyncio.to_thread(_limits)).slow_reader_s)
+                limits = await asyncio.to_thread(_deployed_limits)
+                self._drop(limits.slow_reader_s)
 
     def _drop(self, limit_s: float) -> None:
-        for transport in [each for each, seconds in self._behind_s.items() if seconds > limit_s]:
+        overdue = [transport for transport, seconds in self._behind_s.items() if seconds > limit_s]
+        for transport in overdue:
             del self._behind_s[transport]
             logging.getLogger("ray.serve").warning("Dropped a client that fell behind its answer")
             transport.abort()
 
 
-def _limits() -> Limits:
+def _deployed_limits() -> Limits:
     """The proxy outlives configs, so it asks for the present one."""
     applications: Any = {}
     with suppress(RayError):
-        applications = serve_details()["applications"]
+        applications = ray_internals.serve_details()["applications"]
     for application in applications.values():
         with suppress(SetupError):  # another's application
             deployed: Any = application.get("deployed_app_config") or {}

@@ -18,6 +18,7 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
 from serve_app.config import Limits
+from serve_app.deployments import ray_internals
 from serve_app.errors import RequestError, SetupError, UnavailableError, first_line
 from serve_app.text.grammars import STACK_BYTES
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
@@ -26,7 +27,9 @@ from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 if TYPE_CHECKING:
     from serve_app.text.encoder import Encoder
 
-_CACHE_BYTES, _ENTRY_OVERHEAD_BYTES = 32 << 20, 400
+_CACHE_BYTES = 32 << 20
+_MAX_ENTRY_BYTES = _CACHE_BYTES // 16
+_ENTRY_OVERHEAD_BYTES = 400
 _LONG_BYTES = 16 << 10
 
 
@@ -45,6 +48,8 @@ def _hiding_torch() -> Iterator[None]:
 
 
 class TokenizerReplica:
+    """A replica that holds every model's tokenizer, and a cache of the prompts it has encoded."""
+
     def __init__(self, specs: Sequence[ModelSpec]) -> None:
         threading.stack_size(STACK_BYTES)
         self._encoders: dict[str, Encoder] = {}
@@ -61,10 +66,11 @@ class TokenizerReplica:
         self._cache: LRUCache[bytes, bytes] = LRUCache(
             _CACHE_BYTES, lambda pickled: len(pickled) + _ENTRY_OVERHEAD_BYTES
         )
-        # Long texts have a lane of their own, and so have images and grammars, whose cost is
+        # Long texts have a thread of their own, and so have images and grammars, whose cost is
         # unknown. A short text never waits for them.
-        self._short_lane, self._long_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._uncertain_lane = ThreadPoolExecutor(2)
+        self._short_executor = ThreadPoolExecutor(1)
+        self._long_executor = ThreadPoolExecutor(1)
+        self._unknown_cost_executor = ThreadPoolExecutor(2)
 
     async def fault(self, model: str) -> str | None:
         return self._faults.get(model)
@@ -77,23 +83,24 @@ class TokenizerReplica:
         key = hashlib.sha256(serialized).digest()
         if cached := self._cache.get(key):
             return cast(Encoded, pickle.loads(cached))
-        lane = self._lane(len(serialized))
+        executor = self._executor_for(len(serialized))
         if constraint or (isinstance(prompt, Chat) and _has_images_or_tools(prompt)):
-            lane = self._uncertain_lane
+            executor = self._unknown_cost_executor
         try:
             encoded = await asyncio.wrap_future(
-                lane.submit(self._encoder(model).encode, prompt, constraint)
+                executor.submit(self._encoder(model).encode, prompt, constraint)
             )
         except RequestError as error:
             return error
-        if not encoded.media and len(pickled := pickle.dumps(encoded)) < _CACHE_BYTES // 16:
-            self._cache[key] = pickled
+        if not encoded.media:
+            pickled = pickle.dumps(encoded)
+            if len(pickled) < _MAX_ENTRY_BYTES:
+                self._cache[key] = pickled
         return encoded
 
     async def tokenize(self, model: str, text: Text) -> list[int]:
-        return await asyncio.wrap_future(
-            self._lane(len(text.text)).submit(self._encoder(model).tokenize, text)
-        )
+        executor = self._executor_for(len(text.text))
+        return await asyncio.wrap_future(executor.submit(self._encoder(model).tokenize, text))
 
     async def info(self, model: str) -> dict[str, Any]:
         return self._encoder(model).info()
@@ -107,8 +114,8 @@ class TokenizerReplica:
             raise UnavailableError(f"The model {model!r} cannot be served: {fault}")
         return self._encoders[model]
 
-    def _lane(self, size: int) -> ThreadPoolExecutor:
-        return self._long_lane if size > _LONG_BYTES else self._short_lane
+    def _executor_for(self, size: int) -> ThreadPoolExecutor:
+        return self._long_executor if size > _LONG_BYTES else self._short_executor
 
 
 def _has_images_or_tools(chat: Chat) -> bool:
@@ -118,12 +125,14 @@ def _has_images_or_tools(chat: Chat) -> bool:
 
 
 class RemoteTokenizers:
+    """A client of the tokenizer deployment, which outlasts the death of one of its replicas."""
+
     def __init__(self, handle: DeploymentHandle[Any], limits: Limits) -> None:
-        # As actor calls: by default, Serve's gRPC path refuses messages above 4 MiB.
-        self._handle = handle.options(_by_reference=True)
+        self._handle = ray_internals.with_large_messages(handle)
         self._vocabularies: dict[str, Vocabulary] = {}
-        self._fetching, self._retrying = asyncio.Lock(), asyncio.Lock()
-        self._patience_s = limits.queue_s
+        self._fetch_lock = asyncio.Lock()
+        self._retry_lock = asyncio.Lock()
+        self._timeout_s = limits.queue_s
 
     async def check(self, model: str) -> None:
         if fault := await self._handle.fault.remote(model):
@@ -140,7 +149,7 @@ class RemoteTokenizers:
 
     async def vocabulary(self, model: str) -> Vocabulary:
         if model not in self._vocabularies:
-            async with self._fetching:
+            async with self._fetch_lock:
                 if model not in self._vocabularies:
                     data = await self.vocabulary_data(model)
                     self._vocabularies[model] = await asyncio.to_thread(Vocabulary, data)
@@ -151,19 +160,20 @@ class RemoteTokenizers:
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:
-            async with asyncio.timeout(self._patience_s):
-                result = await self._outliving_replicas(getattr(self._handle, method), args)
+            async with asyncio.timeout(self._timeout_s):
+                result = await self._call_with_retry(getattr(self._handle, method), args)
         except (RayError, RayServeException, TimeoutError) as error:
-            if isinstance(cause := getattr(error, "cause", None), RequestError):
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, RequestError):
                 raise cause from None
             raise UnavailableError(f"The tokenizer is unavailable: {first_line(error)}") from error
         if isinstance(result, RequestError):
             raise result
         return result
 
-    async def _outliving_replicas(self, method: Any, args: tuple[Any, ...]) -> Any:
+    async def _call_with_retry(self, method: Any, args: tuple[Any, ...]) -> Any:
         with suppress(RayActorError):
             return await method.remote(*args)
         # One at a time, so that a text which kills tokenizers takes no other down with it.
-        async with self._retrying:
+        async with self._retry_lock:
             return await method.remote(*args)

@@ -17,7 +17,8 @@ from serve_app.launcher.local_ray import configure_ray, local_ray, on_stop_signa
 from serve_app.launcher.output import Output
 
 _QUESTION = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": true}'
-_EVERY_INTERFACE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+# For each host that means every interface, an address at which it can be reached.
+_LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve_until_stopped(document: Document, log: Path | None) -> None:
@@ -25,7 +26,8 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
     on_stop_signals(signal.default_int_handler)
     configure_ray()
     schema = document.validated()
-    host, port = schema.http_options.host, schema.http_options.port
+    host = schema.http_options.host
+    port = schema.http_options.port
     _check_port(host, port)
     if schema.grpc_options.grpc_servicer_functions:
         _check_port("0.0.0.0", schema.grpc_options.port)
@@ -35,7 +37,7 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
     with Output(log, port) as output, ExitStack() as stack:
         if output.log:
             output.note(f"The log, with a line for each request, is {output.log}", "dim")
-        with output.step("Starting Ray"), _logging_faults():
+        with output.step("Starting Ray"), _start_failures_as_setup_errors():
             _deploy(document, stack.enter_context(local_ray()))
         with output.step(f"Loading {names or 'the applications'}"):
             _wait_until_running()
@@ -55,8 +57,8 @@ def _check_port(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=family).close()
     except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
-        number = getattr(error, "errno", None)
-        reason = os.strerror(number) if number and number > 0 else error
+        errno = getattr(error, "errno", None) or 0  # negative for a name that does not resolve
+        reason = os.strerror(errno) if errno > 0 else error
         raise SetupError(f"cannot listen on {host}:{port}: {reason}") from None
 
 
@@ -74,15 +76,15 @@ def _prepare(args: dict[str, Any]) -> Config:
 
 
 def _deploy(document: Document, folder: Path) -> None:
-    from ray.serve.scripts import cli
+    from serve_app.deployments.ray_internals import deploy_config
 
     path = folder / "serve_config.yaml"
     path.write_text(document.as_yaml())
-    cli(["run", str(path), "--non-blocking"], standalone_mode=False)
+    deploy_config(path)
 
 
 @contextmanager
-def _logging_faults() -> Iterator[None]:
+def _start_failures_as_setup_errors() -> Iterator[None]:
     try:
         yield
     except SystemExit as error:  # from Ray's own SIGTERM handler, or from `serve run`
@@ -103,16 +105,17 @@ def _wait_until_running() -> None:
         applications = serve.status().applications.values()
         for application in applications:
             if application.status == "DEPLOY_FAILED":
-                parts = application.deployments.values()
-                failed = [part.message for part in parts if part.status == "DEPLOY_FAILED"]
-                raise SetupError(failure_line(failed[0] if failed else application.message))
+                for deployment in application.deployments.values():
+                    if deployment.status == "DEPLOY_FAILED":
+                        raise SetupError(failure_line(deployment.message))
+                raise SetupError(failure_line(application.message))
         if all(application.status == "RUNNING" for application in applications):
             return
         time.sleep(0.5)
 
 
 def _announce(output: Output, host: str, port: int, needs_key: bool) -> None:
-    url = _url(_EVERY_INTERFACE.get(host, host), port)
+    url = _url(_LOOPBACK_FOR.get(host, host), port)
     key = ' -H "Authorization: Bearer $TOKENRAY_API_KEY"' if needs_key else ""
     output.say(f"Tokenray is serving at {_url(host, port)}", "bold green")
     output.say("Open that in a browser to chat, or try:\n")
@@ -130,8 +133,9 @@ def _drain(output: Output, limit_s: float) -> None:
 
     with suppress(RayError):  # a signal to all of Ray's processes leaves nothing to wait for
         if count := refuse_new_requests():
+            requests_have = "requests have" if count > 1 else "request has"
             output.note(
-                f"Stopping once {count} open request{'s have' if count > 1 else ' has'} finished, "
+                f"Stopping once {count} open {requests_have} finished, "
                 f"or in {limit_s:g} s. Ctrl-C stops at once."
             )
             if not wait_for_open_requests(limit_s):

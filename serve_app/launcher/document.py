@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from serve_app.config import parse_config, unknown_key
-from serve_app.errors import SetupError, describe_invalid
+from serve_app.errors import SetupError, invalid_value
 from serve_app.keys import exposure_warning
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _WEIGHTS_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt")
 
 @dataclass(frozen=True)
 class Flags:
-    """Keys to set, by where they go. None sets nothing."""
+    """The config keys that command-line flags set, by where they go. None sets nothing."""
 
     http_options: Mapping[str, Any] = field(default_factory=dict)
     args: Mapping[str, Any] = field(default_factory=dict)
@@ -33,6 +33,8 @@ class Flags:
 
 @dataclass(frozen=True)
 class Document:
+    """The YAML document of a Serve config, and where it came from."""
+
     content: dict[str, Any]
     origin: str  # for messages
 
@@ -42,11 +44,13 @@ class Document:
         files = [target for target in targets if _is_config(target)]
         if files and len(targets) > 1:
             raise SetupError(f"{files[0]} is a config, so name no other config or model with it")
-        content = _read(Path(files[0]).expanduser() if files else _DEFAULT)
-        document = cls(content, files[0] if files else "the flags")
-        if targets and not files:
-            document.all_args[0]["models"] = [{"source": source} for source in targets]
-        _set(content, "http_options", flags.http_options)
+        if files:
+            document = cls(_read(Path(files[0]).expanduser()), origin=files[0])
+        else:
+            document = cls(_read(_DEFAULT), origin="the flags")
+            if targets:
+                document.all_args[0]["models"] = [{"source": source} for source in targets]
+        _set(document.content, "http_options", flags.http_options)
         for args in document.all_args:
             args.update(_given(flags.args))
             for model in _mappings(args.get("models")):
@@ -56,11 +60,13 @@ class Document:
     @property
     def all_args(self) -> list[dict[str, Any]]:
         """The `args` of each application that is Tokenray. A config may hold others too."""
-        return [
-            args if isinstance(args := application.get("args"), dict) else {}
-            for application in _mappings(self.content.get("applications"))
-            if str(application.get("import_path")).replace(":", ".") == "serve_app.build"
-        ]
+        found = []
+        for application in _mappings(self.content.get("applications")):
+            import_path = str(application.get("import_path")).replace(":", ".")
+            if import_path == "serve_app.build":
+                args = application.get("args")
+                found.append(args if isinstance(args, dict) else {})
+        return found
 
     def validated(self) -> "ServeDeploySchema":
         from ray.serve import schema
@@ -73,8 +79,8 @@ class Document:
         try:
             return schema.ServeDeploySchema.model_validate(self.content)
         except ValidationError as error:
-            parts = filter(None, [self.origin, *describe_invalid(error)])
-            raise SetupError(" ".join(": ".join(parts).split())) from None
+            message = invalid_value(self.origin, error)
+            raise SetupError(" ".join(message.split())) from None  # Ray's may span lines
 
     def exposure_warning(self) -> str | None:
         """Also raises SetupError for keys that cannot be read."""
@@ -94,15 +100,17 @@ class Document:
             return
         absent = [key for key in schema.model_fields if key not in section]
         for key in section:
-            if key not in schema.model_fields and difflib.get_close_matches(
-                str(key).lower(), absent, cutoff=0.75
-            ):
+            if key in schema.model_fields:
+                continue
+            if difflib.get_close_matches(str(key).lower(), absent, cutoff=0.75):
                 raise SetupError(f"{self.origin}: {unknown_key(key, absent)}")
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML writer that repeats a shared value, where PyYAML's would name it `id001`."""
+
     def ignore_aliases(self, data: Any) -> bool:
-        return True  # it would name them `id001`
+        return True
 
 
 def _is_config(target: str) -> bool:
@@ -127,7 +135,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _set(content: dict[str, Any], section: str, flags: Mapping[str, Any]) -> None:
-    if _given(flags) and isinstance(present := content.get(section) or {}, dict):
+    present = content.get(section) or {}
+    if _given(flags) and isinstance(present, dict):
         content[section] = present | _given(flags)
 
 
@@ -137,4 +146,6 @@ def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def _mappings(items: Any) -> list[dict[str, Any]]:
     """What has another shape is left for validation to name."""
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    if not isinstance(items, list):
+        return []
+    return [item for item in items if isinstance(item, dict)]

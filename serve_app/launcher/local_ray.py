@@ -62,11 +62,12 @@ def local_ray() -> Iterator[Path]:
             yield Path(private_home)
         finally:
             on_stop_signals(signal.SIG_IGN)
-            family = psutil.Process().children(recursive=True)
+            descendants = psutil.Process().children(recursive=True)
             try:
                 ray.shutdown()
             finally:
-                _kill(family)  # a worker that is busy or frozen does not notice that Ray has gone
+                # A worker that is busy or frozen does not notice that Ray has gone.
+                _kill(descendants)
                 os.environ["HOME"] = home
 
 

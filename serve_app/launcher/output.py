@@ -11,12 +11,20 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from serve_app.errors import SetupError
 
+_STDOUT = 1
+_STDERR = 2
+
 
 class Output:
-    """Inside `with`, this process's stdout and stderr go to the log, and so do its children's."""
+    """The launcher's terminal, kept apart from the log.
+
+    Inside `with`, this process's stdout and stderr go to the log, and so do its children's.
+    """
 
     def __init__(self, log: Path | None, port: int) -> None:
-        self.log = None if log == Path("-") else log or _default_log(port)
+        self.log: Path | None = None  # without one, everything stays on the terminal
+        if log != Path("-"):
+            self.log = log or _default_log(port)
         self._stack = ExitStack()
 
     def __enter__(self) -> "Output":
@@ -24,9 +32,10 @@ class Output:
             log = self.log and self._stack.enter_context(self.log.expanduser().open("ab"))
         except OSError as error:
             raise SetupError(f"cannot write the log {self.log}: {error.strerror}") from None
-        self._out, self._err = (self._console(descriptor) for descriptor in (1, 2))
+        self._out = self._console(_STDOUT)
+        self._err = self._console(_STDERR)
         if log:
-            for descriptor in (1, 2):
+            for descriptor in (_STDOUT, _STDERR):
                 self._stack.enter_context(_redirected(descriptor, log.fileno()))
         return self
 
@@ -64,6 +73,8 @@ class Output:
 
 
 class _Console(Console):
+    """A console that falls silent when its reader has gone, where rich's would exit."""
+
     def on_broken_pipe(self) -> None:
         """Ctrl-C ends the `tee` of `tokenray serve | tee` too. That must not cut the drain."""
         self.quiet = True
@@ -73,7 +84,7 @@ class _Console(Console):
 
 @contextmanager
 def _redirected(descriptor: int, to: int) -> Iterator[None]:
-    stream = sys.stdout if descriptor == 1 else sys.stderr
+    stream = sys.stdout if descriptor == _STDOUT else sys.stderr
     stream.flush()
     saved = os.dup(descriptor)
     os.dup2(to, descriptor)

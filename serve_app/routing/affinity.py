@@ -1,7 +1,6 @@
 """The ingress's guess at which prefixes a replica has in its KV cache."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 from cachetools import LRUCache
 
@@ -12,23 +11,31 @@ _BLOCKS_COMPARED = 1024  # of one job
 _BLOCKS_REMEMBERED = 16_384  # for one replica
 
 
-def prefix_marks(job: Job, answer: Sequence[int] = ()) -> list[int]:
-    """For each block of tokens, a number that stands for it and for all before it."""
-    most = _BLOCK_TOKENS * _BLOCKS_COMPARED
-    tokens = (*job.prompt[:most], *job.generated, *answer)[:most]
-    marks = [hash((job.tenant, job.adapter))]
+def prefix_hashes(job: Job, answer: Sequence[int] = ()) -> list[int]:
+    """For each full block of tokens, a hash of it and of all before it."""
+    limit = _BLOCK_TOKENS * _BLOCKS_COMPARED
+    tokens = (*job.prompt[:limit], *job.generated, *answer)[:limit]
+    hashes = []
+    prefix_hash = hash((job.tenant, job.adapter))
     for end in range(_BLOCK_TOKENS, len(tokens) + 1, _BLOCK_TOKENS):
-        marks.append(hash((marks[-1], tokens[end - _BLOCK_TOKENS : end])))
-    return marks[1:]
+        prefix_hash = hash((prefix_hash, tokens[end - _BLOCK_TOKENS : end]))
+        hashes.append(prefix_hash)
+    return hashes
 
 
-class Prefixes:
+class PrefixIndex:
+    """The hashes of the prefixes that one replica has seen most recently."""
+
     def __init__(self) -> None:
-        self._marks: LRUCache[int, None] = LRUCache(_BLOCKS_REMEMBERED)
+        self._hashes: LRUCache[int, None] = LRUCache(_BLOCKS_REMEMBERED)
 
-    def add(self, marks: Sequence[int]) -> None:
-        for mark in reversed(marks):  # a prefix's end is forgotten before its start
-            self._marks[mark] = None
+    def add(self, hashes: Sequence[int]) -> None:
+        for prefix_hash in reversed(hashes):  # a prefix's end is forgotten before its start
+            self._hashes[prefix_hash] = None
 
-    def blocks_held(self, marks: Sequence[int]) -> int:
-        return len(list(takewhile(self._marks.__contains__, marks)))
+    def cached_blocks(self, hashes: Sequence[int]) -> int:
+        """How many blocks, from the first on, the replica probably has."""
+        for count, prefix_hash in enumerate(hashes):
+            if prefix_hash not in self._hashes:
+                return count
+        return len(hashes)

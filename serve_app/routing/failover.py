@@ -1,7 +1,7 @@
 """Continuing a job when its replica is lost, and finding the job that is to blame.
 
-All jobs of a lost replica go on at once. Those that lose the next one too are suspects, and go on
-one at a time, so that a job which kills replicas is the only one to fail.
+All jobs of a lost replica go on at once. Those that lose the next one too are quarantined: they go
+on one at a time, so that a job which kills replicas is the only one to fail.
 """
 
 import asyncio
@@ -17,8 +17,11 @@ from cachetools import TTLCache
 from serve_app.errors import ReplicaLostError
 from serve_app.types import Job, ModelCard, Progress, RequestRecord
 
-_LOSSES_OF_A_SUSPECT, _TOKENS_THAT_CLEAR = 2, 16
-_MAX_LOSSES_WITHOUT_A_TOKEN, _MAX_LOSSES = 3, 10
+_LOSSES_TO_QUARANTINE = 2
+_TOKENS_TO_LEAVE_QUARANTINE = 16
+_MAX_LOSSES_WITHOUT_A_TOKEN = 3
+_MAX_LOSSES = 10
+_MAX_BANNED_JOBS = 4096
 _BAN_S = 600  # clients retry a 503 by themselves
 
 
@@ -28,46 +31,54 @@ class Replicas(Protocol):
     card: ModelCard
     max_batch: int
 
-    def generate(self, job: Job, again: bool) -> AsyncGenerator[Progress]:
-        """With `again`, the job was accepted before, and is not refused for a full queue."""
+    def generate(self, job: Job, requeued: bool) -> AsyncGenerator[Progress]:
+        """A job that is `requeued` was accepted before, and is not refused for a full queue."""
         ...
 
     async def status(self) -> dict[str, Any]: ...
 
 
 class Failover:
+    """One model's retry policy: it resends jobs that lose their replica, and bans a poison job."""
+
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
-        self._trial = asyncio.Lock()
-        self._banned: TTLCache[bytes, None] = TTLCache(4096, _BAN_S)
+        self._quarantine = asyncio.Lock()
+        self._banned: TTLCache[bytes, None] = TTLCache(_MAX_BANNED_JOBS, _BAN_S)
 
     async def reports(
-        self, job: Job, tokens_so_far: Callable[[], list[int]], call: RequestRecord
+        self, job: Job, tokens_so_far: Callable[[], list[int]], record: RequestRecord
     ) -> AsyncGenerator[Progress]:
-        if self._banned and _identity(job) in self._banned:
+        """The job's reports, from as many replicas as it takes."""
+        if self._banned and _fingerprint(job) in self._banned:
             raise self._refusal()
-        recent = fruitless = 0  # losses since it was last cleared, and since its last token
-        for losses in range(_MAX_LOSSES):
+        recent_losses = 0  # since it last ran for long enough to leave quarantine
+        losses_without_a_token = 0
+        for attempt in range(_MAX_LOSSES):
             try:
-                async with AsyncExitStack() as trial:
-                    if recent >= _LOSSES_OF_A_SUSPECT:
-                        await trial.enter_async_context(self._trial)
-                    rest, tokens = replace(job, generated=tokens_so_far()), 0
-                    async with aclosing(self.replicas.generate(rest, losses > 0)) as reports:
+                async with AsyncExitStack() as quarantine:
+                    if recent_losses >= _LOSSES_TO_QUARANTINE:
+                        await quarantine.enter_async_context(self._quarantine)
+                    remainder = replace(job, generated=tokens_so_far())
+                    requeued = attempt > 0
+                    new_tokens = 0
+                    async with aclosing(self.replicas.generate(remainder, requeued)) as reports:
                         async for progress in reports:
-                            tokens += len(progress.tokens)
-                            fruitless = 0 if tokens else fruitless
-                            if recent and tokens >= _TOKENS_THAT_CLEAR:
-                                recent = 0
-                                await trial.aclose()
+                            new_tokens += len(progress.tokens)
+                            if new_tokens:
+                                losses_without_a_token = 0
+                            if recent_losses and new_tokens >= _TOKENS_TO_LEAVE_QUARANTINE:
+                                recent_losses = 0
+                                await quarantine.aclose()
                             yield progress
                 return
             except ReplicaLostError:
-                call.failovers += 1
-                recent, fruitless = recent + 1, fruitless + 1
-                if fruitless >= _MAX_LOSSES_WITHOUT_A_TOKEN:
+                record.failovers += 1
+                recent_losses += 1
+                losses_without_a_token += 1
+                if losses_without_a_token >= _MAX_LOSSES_WITHOUT_A_TOKEN:
                     break
-        self._banned[_identity(job)] = None
+        self._banned[_fingerprint(job)] = None
         raise self._refusal()
 
     def _refusal(self) -> ReplicaLostError:
@@ -78,7 +89,7 @@ class Failover:
         return error
 
 
-def _identity(job: Job) -> bytes:
+def _fingerprint(job: Job) -> bytes:
     """The same for a request that is sent again, which gets another seed."""
     unseeded = replace(job, sampling=replace(job.sampling, seed=None), media={})
     return hashlib.sha256(repr(unseeded).encode() + pickle.dumps(job.media)).digest()

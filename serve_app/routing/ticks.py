@@ -10,17 +10,20 @@ Item = TypeVar("Item")
 async def with_ticks(items: AsyncIterator[Item], period_s: float) -> AsyncGenerator[Item | None]:
     """The items, and None after each period in which none came."""
     while True:
-        coming = asyncio.ensure_future(anext(items))
+        next_item = asyncio.ensure_future(anext(items))
         try:
-            while not (await asyncio.wait([coming], timeout=period_s))[0]:
+            while True:
+                done, _ = await asyncio.wait([next_item], timeout=period_s)
+                if done:
+                    break
                 yield None
         finally:
-            if coming.cancel():
-                await asyncio.wait([coming])
-            elif not coming.cancelled():
-                coming.exception()  # or asyncio would log that nobody looked
+            if next_item.cancel():
+                await asyncio.wait([next_item])
+            elif not next_item.cancelled():
+                next_item.exception()  # or asyncio would log that nobody looked
         try:
-            item = coming.result()
+            item = next_item.result()
         except StopAsyncIteration:
             return
         yield item

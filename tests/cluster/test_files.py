@@ -13,7 +13,7 @@ from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.serve.schema import ServeDeploySchema
 
 from serve_app.config import parse_config
-from serve_app.deployments.gpus import NODE_GPUS, Cluster, assign_gpus
+from serve_app.planning.gpus import NODE_GPUS, Cluster, assign_gpus
 from tests.support.server import ROOT
 
 

@@ -18,7 +18,7 @@ class Fragile:
     def __init__(self, tokens_before_death):
         self.deaths, self._tokens_before_death = 0, tokens_before_death
 
-    async def generate(self, job, again):
+    async def generate(self, job, requeued):
         await asyncio.sleep(0)  # all that are waiting join the same replica
         life = self.deaths
         for made, token in enumerate(range(len(job.generated), LENGTH)):

@@ -1,25 +1,19 @@
-"""Which GPUs and cores each model asks Ray for, and how far it may grow."""
+"""Which GPUs each model asks Ray for, and how far it may grow."""
 
 import dataclasses
 import math
 import re
 
 import pytest
-import ray
 
 from benchmarks.random_models import Settings
-from serve_app.config import ModelConfig, parse_config
-from serve_app.deployments import cores
-from serve_app.deployments.autoscaling import autoscaling_config
-from serve_app.deployments.gpus import Cluster, assign_gpus, survey_cluster
+from serve_app.config import ModelConfig
 from serve_app.errors import SetupError
+from serve_app.planning.autoscaling import autoscaling_config
+from serve_app.planning.gpus import Cluster, assign_gpus
+from tests.support.planning import ASLEEP, parsed
 
 CPU, MAC = (0, "cpu"), (0, "mps")
-ASLEEP = {"autoscaling": {"min_replicas": 0}}
-
-
-def parsed(models):
-    return parse_config({"models": [{"source": f"m{i}"} | m for i, m in enumerate(models)]}).models
 
 
 def assigned(models, cluster):
@@ -57,18 +51,6 @@ def test_what_cannot_be_had_is_refused(model, cluster, message):
         assigned([model], cluster)
 
 
-def test_live_nodes_count_unless_the_cluster_says_what_it_can_get(monkeypatch):
-    nodes = [(False, {"GPU": 16}), (True, {"GPU": 4}), (True, {"GPU": 1}), (True, {"CPU": 2})]
-    monkeypatch.setattr(ray, "is_initialized", lambda: True)
-    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": a, "Resources": r} for a, r in nodes])
-    assert survey_cluster()[:2] == (4, 5)
-    monkeypatch.setenv("TOKENRAY_NODE_GPUS", "2")
-    assert survey_cluster()[:2] == (2, math.inf)
-    monkeypatch.setenv("TOKENRAY_NODE_GPUS", "two")
-    with pytest.raises(SetupError, match="must be a whole number"):
-        survey_cluster()
-
-
 def test_the_benchmarks_settings_are_the_configs_defaults():
     config, settings = ModelConfig(source="a", name="random", gpu=1), Settings("a")
     assert dataclasses.asdict(settings) == {name: getattr(config, name) for name in vars(settings)}
@@ -101,19 +83,3 @@ def test_shares_that_add_up_but_do_not_pack_are_refused(models, gpus, message):
 def test_gpu_models_may_grow_into_what_the_cluster_can_give(models, cluster, most):
     models = assign_gpus(parsed(models), cluster)
     assert [autoscaling_config(model).max_replicas for model in models] == most
-
-
-def test_cores_that_a_laptop_lacks_are_refused(monkeypatch):
-    monkeypatch.setattr(cores, "is_local_ray", lambda: True)
-    monkeypatch.setattr(cores, "node_resources", lambda: [{"CPU": 2}])
-    cores.check_cores(parsed([{}, {}, {}, {"cpus": 2} | ASLEEP, {"cpus": 2} | ASLEEP]))
-    with pytest.raises(SetupError, match="'cpus: 3', but this machine has 2"):
-        cores.check_cores(parsed([{"cpus": 3}]))
-    with pytest.raises(SetupError, match="min_replicas need 3 cpus together"):
-        cores.check_cores(parsed([{"cpus": 1}, {"cpus": 2}]))
-
-
-def test_a_target_that_the_queue_cannot_reach_is_refused():
-    scaling = {"max_replicas": 2, "target_ongoing_requests": 8}
-    with pytest.raises(SetupError, match="must be below 8"):
-        autoscaling_config(*parsed([{"max_batch": 4, "max_queue": 4, "autoscaling": scaling}]))

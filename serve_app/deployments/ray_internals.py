@@ -1,0 +1,139 @@
+"""Every use of what Ray does not make public. Check each one when Ray's version moves."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from ray._common.usage.usage_lib import is_ray_init_cluster
+from ray.serve.context import _get_global_client
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from starlette.types import Send
+
+HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
+_NAMESPACE = "serve"  # of Serve's actors
+
+
+# The cluster and Serve's controller
+
+
+def is_local_ray() -> bool:
+    """Whether `ray.init` started this Ray, as `serve run` does. No node joins such a one."""
+    return ray.is_initialized() and is_ray_init_cluster(ray.get_runtime_context().worker.gcs_client)
+
+
+def serve_details() -> Any:
+    """What Serve's REST API would answer, without the dashboard that serves that API. It blocks."""
+    client: Any = _get_global_client()
+    return client.get_serve_details()
+
+
+def deploy_config(path: Path) -> None:
+    """`serve run`, in this process. Ray has no Python API that takes a whole Serve config."""
+    from ray.serve.scripts import cli  # here, since only the launcher needs all that it imports
+
+    cli(["run", str(path), "--non-blocking"], standalone_mode=False)
+
+
+# Replicas, as actors. A call through a handle would wake a sleeping model, and wait behind a
+# busy one. Each of these raises ValueError if the actor is dead.
+
+
+async def replica_stats(actor_name: str, timeout_s: float) -> dict[str, Any]:
+    """What the replica's `record_routing_stats` returns now."""
+    actor = await asyncio.to_thread(ray.get_actor, actor_name, _NAMESPACE)
+    return await asyncio.wait_for(actor.record_routing_stats.remote(), timeout_s)
+
+
+def count_ongoing_requests(actor_names: Sequence[str], timeout_s: float) -> int:
+    actors = [ray.get_actor(name, _NAMESPACE) for name in actor_names]
+    counts = [actor.get_num_ongoing_requests.remote() for actor in actors]
+    return sum(ray.get(counts, timeout=timeout_s))
+
+
+def kill_replica(actor_name: str) -> None:
+    ray.kill(ray.get_actor(actor_name, _NAMESPACE))
+
+
+# Handles and routing
+
+
+def with_large_messages(handle: DeploymentHandle[Any]) -> Any:
+    """A handle that makes actor calls: by default, Serve's gRPC path refuses more than 4 MiB."""
+    return handle.options(_by_reference=True)
+
+
+class QueueingRouter(RequestRouter):
+    """A request router whose subclass holds the waiting requests, and decides their order.
+
+    Ray's public hook sees waiting requests only in their order of arrival, and polls for room. So
+    this overrides the method that holds them, where Ray's autoscaler counts them as queued.
+    """
+
+    @abstractmethod
+    async def wait_for_replica(self, request: PendingRequest) -> RunningReplica:
+        """Called again for the same request if the replica turns it away."""
+
+    @abstractmethod
+    def on_accepted(self, request: PendingRequest, cancel: Callable[[], object]) -> None:
+        """A replica has taken the request. `cancel` ends it there."""
+
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        return await self.wait_for_replica(pending_request)
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
+    ) -> None:
+        self.on_accepted(pending_request, result.cancel)
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        return [candidate_replicas]  # Ray requires the method, and no call of ours reaches it
+
+
+def router_argument(request: PendingRequest, name: str) -> Any:
+    """A keyword argument that is meant for the router, and so is not sent on to the replica."""
+    if name in request.kwargs:
+        setattr(request, name, request.kwargs.pop(name))
+    return getattr(request, name)
+
+
+def actor_name_of(replica: RunningReplica) -> str:
+    return replica.replica_id.to_full_id_str()
+
+
+# The proxies
+
+
+def transport_of(send: Send) -> asyncio.Transport | None:
+    """ASGI has no way to see or to cut a connection, but in Ray's proxy `send` belongs to one."""
+    connection = getattr(send, "__self__", None)
+    return getattr(connection, "transport", None)
+
+
+def drain_proxies(timeout_s: float) -> int:
+    """Make every proxy refuse new requests, and return how many are open. It may be repeated."""
+    client: Any = _get_global_client()
+    actors = ray.get(client._controller.get_proxies.remote(), timeout=timeout_s)
+    counts = [actor.__ray_call__.remote(_drain_proxy) for actor in actors.values()]
+    return sum(ray.get(counts, timeout=timeout_s))
+
+
+def _drain_proxy(actor: Any) -> int:
+    """Runs in a proxy. Each new request gets what a draining node tells a health check: 503."""
+    proxies = [proxy for proxy in (actor.http_proxy, actor.grpc_proxy) if proxy]
+    health_check = SimpleNamespace(is_health_request=True, route_path="")
+    for proxy in proxies:
+        proxy.update_draining(True)
+        answer = proxy._get_health_or_routes_reponse
+        proxy._get_response_handler_info = lambda _, answer=answer: answer(health_check)
+    return sum(proxy._ongoing_requests for proxy in proxies)
