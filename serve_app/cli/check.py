@@ -6,11 +6,11 @@ import sys
 from serve_app.app import bind, describe_all
 from serve_app.catalog import ModelSpec
 from serve_app.cli.tables import print_table
-from serve_app.deployments.autoscaling import autoscaling_config
-from serve_app.deployments.gpus import survey_cluster
+from serve_app.deployments.resources import survey_cluster
 from serve_app.errors import SetupError, naming_model
 from serve_app.launcher.document import Document
 from serve_app.plan import Machine, ModelPlan, plan_model
+from serve_app.planning.autoscaling import autoscaling_config
 from serve_app.planning.gpu_memory import GIB
 from serve_app.planning.machine import available_memory
 from serve_app.runners.registry import BUILT_IN, import_runner, runner_name

@@ -14,9 +14,9 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
-from serve_app.deployments.gpus import pin_to_assigned_gpus
 from serve_app.deployments.grammars import GrammarCompiler
 from serve_app.deployments.metrics import watch_replica
+from serve_app.deployments.resources import pin_to_assigned_gpus
 from serve_app.deployments.tokenizer import RemoteTokenizers
 from serve_app.errors import naming_model
 from serve_app.routing.ticks import with_ticks
