@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # its threads spin while they wait for one that has lost its core
 
-STARTS_RAY = ("server/", "cluster/test_fake_nodes", "test_launcher", "test_models", "test_scaling")
+STARTS_RAY = ("server/", "cluster/test_fake_nodes", "launcher/test_serving", "test_scaling")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,6 +42,13 @@ def smollm():
     from tests.support.models import SMOLLM  # needs packages that tests/gpu runs without
 
     return ModelFiles.locate(SMOLLM).weights_folder()
+
+
+@pytest.fixture(scope="session")
+def faults(tmp_path_factory):
+    from tests.support.faulty import Faults
+
+    return Faults(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Other kinds of model, through the real server."""
+"""Other kinds of model, through the real routes, tokenizer and engine. None needs Ray."""
 
 import re
 from pydoc_data.topics import topics
@@ -11,7 +11,8 @@ import torch
 import transformers
 import yaml
 
-from serve_app.weights.files import ModelFiles
+from serve_app.app import describe_all
+from tests.support.local import LocalEngine, serving
 from tests.support.models import (
     GPTQ,
     SMOLLM,
@@ -19,9 +20,11 @@ from tests.support.models import (
     gptq_expected,
     greedy_reference,
     relative_error,
+    spec_for,
     tiny_model,
 )
-from tests.support.server import ROOT, running, write_config
+from tests.support.server import ROOT
+from tests.support.spelling import token_bytes
 from tests.support.vision import data_url, encoded, picture, tiny_vision_model, vision_reference
 
 FLAN, GPT2 = "google/flan-t5-small", "distilbert/distilgpt2"
@@ -56,28 +59,41 @@ def pieces(folder):
     return model, adapt(model, folder / "adapter", target_modules="all-linear"), processor
 
 
+def served(source, **settings):
+    spec = spec_for(source, **settings)
+    return serving(spec, LocalEngine(spec))
+
+
 @pytest.fixture(scope="module")
-def zoo(folder, llava, pieces, smollm):
-    example = yaml.safe_load((ROOT / "examples/custom_runner.yaml").read_text())["applications"][0][
-        "args"
-    ]
-    for name in (FLAN, GPT2):
-        ModelFiles.locate(name).weights_folder()
-    models = [
-        {"source": FLAN},
-        {"source": GPT2},
-        {"source": str(folder / "llava"), "name": "llava"},
-        {
-            "source": str(folder / "pieces"),
-            "name": "pieces",
-            "adapters": {"tuned": str(folder / "adapter")},
-        },
-        *example["models"],
-        *({"source": str(path), "name": name} for name, path in GPTQ.items()),
-    ]
-    with running(write_config(folder, models, runners=example["runners"])) as server:
-        server.wait_until_ready()
+def flan_server():
+    with served(FLAN) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def gpt2_server():
+    with served(GPT2) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def llava_server(folder, llava):
+    with served(folder / "llava", name="llava") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def pieces_server(folder, pieces):
+    adapters = {"tuned": str(folder / "adapter")}
+    with served(folder / "pieces", name="pieces", adapters=adapters) as server:
+        yield server
+
+
+@pytest.fixture
+def server(request):
+    """The server of the model that the test's parameter `model` names."""
+    servers = {FLAN: "flan_server", GPT2: "gpt2_server", "llava": "llava_server"}
+    return request.getfixturevalue(servers[request.getfixturevalue("model")])
 
 
 def streamed(chunks):
@@ -85,18 +101,19 @@ def streamed(chunks):
 
 
 @pytest.mark.parametrize("name", GPTQ)
-def test_gptq_scores_match_the_tools_own(zoo, name):
+def test_gptq_scores_match_the_tools_own(name):
     tokens, logits = gptq_expected(GPTQ[name])
     want = torch.tensor(logits[:-1]).log_softmax(-1)
-    reply = zoo.client.completions.create(
-        model=name, prompt=tokens, echo=True, logprobs=0, max_tokens=0
-    )
+    with served(GPTQ[name], name=name) as server:
+        reply = server.client.completions.create(
+            model=name, prompt=tokens, echo=True, logprobs=0, max_tokens=0
+        )
     got = np.array(reply.choices[0].logprobs.token_logprobs[1:])
     error = got - want[range(len(want)), tokens[1:]].numpy()
     assert np.sqrt(np.mean(error**2) / np.mean(logits**2)) < 0.04  # of 23 numbers, so a wider bound
 
 
-def test_flan_t5_matches_transformers(zoo):
+def test_flan_t5_matches_transformers(flan_server):
     tokenizer = transformers.AutoTokenizer.from_pretrained(FLAN)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(FLAN)
     prompt = "Translate to German: The house is wonderful."
@@ -104,10 +121,12 @@ def test_flan_t5_matches_transformers(zoo):
     want = tokenizer.decode(tokens, skip_special_tokens=True)
     assert "Haus" in want
     assert (
-        streamed(zoo.client.completions.create(model=FLAN, prompt=prompt, stream=True, **GREEDY))
+        streamed(
+            flan_server.client.completions.create(model=FLAN, prompt=prompt, stream=True, **GREEDY)
+        )
         == want
     )
-    chat = zoo.client.chat.completions.create(
+    chat = flan_server.client.chat.completions.create(
         model=FLAN, messages=[{"role": "user", "content": prompt}], **GREEDY
     )
     assert (chat.choices[0].message.content, chat.usage.completion_tokens) == (
@@ -116,8 +135,8 @@ def test_flan_t5_matches_transformers(zoo):
     )
 
 
-def test_an_encoders_full_prompt_leaves_room_for_the_answer(zoo):
-    reply = zoo.client.completions.create(
+def test_an_encoders_full_prompt_leaves_room_for_the_answer(flan_server):
+    reply = flan_server.client.completions.create(
         model=FLAN,
         prompt=[100] * 512,
         max_tokens=3,
@@ -129,19 +148,19 @@ def test_an_encoders_full_prompt_leaves_room_for_the_answer(zoo):
     assert scored == [False] * 512 + [True] * 3
 
 
-def test_a_model_with_no_template_gets_the_plain_one(zoo):
+def test_a_model_with_no_template_gets_the_plain_one(gpt2_server):
     tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
     prompt = tokenizer.encode("System: Be brief.\n\nUser: Hello\n\nAssistant:")
     want = tokenizer.decode(greedy_reference(model, prompt, 12))
     assert want.startswith("\nUser:")  # so the turn ends at once
-    reply = zoo.client.chat.completions.create(model=GPT2, messages=messages, **GREEDY)
+    reply = gpt2_server.client.chat.completions.create(model=GPT2, messages=messages, **GREEDY)
     assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == ("", len(prompt))
     assert reply.choices[0].finish_reason == "stop"
 
 
-def test_sentencepiece_and_an_adapter(zoo, pieces):
+def test_sentencepiece_and_an_adapter(pieces_server, pieces):
     base, adapted, processor = pieces
     prompt, ignoring = "The object is 你好", {"ignore_eos": True}
     # Whole words only: tokenizers differ in how they show bytes that form no character.
@@ -153,7 +172,7 @@ def test_sentencepiece_and_an_adapter(zoo, pieces):
             model, tokens, 12, suppress_tokens=sorted({*range(400)} - {*words})
         )
         chunks = list(
-            zoo.client.completions.create(
+            pieces_server.client.completions.create(
                 model=name,
                 prompt=prompt,
                 stream=True,
@@ -164,25 +183,21 @@ def test_sentencepiece_and_an_adapter(zoo, pieces):
         )
         assert chunks[-1].usage.prompt_tokens == len(tokens)
         assert prompt + streamed(chunks) == processor.decode(tokens + answer)
-    assert zoo.client.models.retrieve("tuned").parent == "pieces"
+    assert pieces_server.client.models.retrieve("tuned").parent == "pieces"
 
 
-def ask_about(zoo, url, model="llava"):
+def ask_about(server, url, model="llava"):
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "is"}]
     messages = [{"role": "user", "content": parts}]
-    return zoo.client.chat.completions.create(
+    return server.client.chat.completions.create(
         model=model, messages=messages, logprobs=True, extra_body={"ignore_eos": True}, **GREEDY
     )
 
 
-def test_a_vision_chat(zoo, llava):
+def test_a_vision_chat(llava_server, llava):
     length, tokens = vision_reference(*llava, [picture(0)], 12)
-    reply = ask_about(zoo, data_url(encoded(picture(0))))
-    spellings = llava[1].tokenizer.convert_ids_to_tokens(tokens)
-    want = [
-        [int(s[3:5], 16)] if s.startswith("<0x") else [*s.replace("▁", " ").encode()]
-        for s in spellings
-    ]
+    reply = ask_about(llava_server, data_url(encoded(picture(0))))
+    want = token_bytes(llava[1].tokenizer, tokens)
     assert [entry.bytes for entry in reply.choices[0].logprobs.content] == want
     assert reply.usage.prompt_tokens == length
 
@@ -196,42 +211,47 @@ def test_a_vision_chat(zoo, llava):
     ],
     ids=["damaged", "remote", "blind"],
 )
-def test_a_bad_image_is_a_400(zoo, model, url, message):
+def test_a_bad_image_is_a_400(server, model, url, message):
     with pytest.raises(openai.BadRequestError, match=message):
-        ask_about(zoo, url, model)
+        ask_about(server, url, model)
 
 
-def test_the_example_runner(zoo):
+def test_the_example_runner(smollm):
+    example = yaml.safe_load((ROOT / "examples/custom_runner.yaml").read_text())
+    _, [spec] = describe_all(example["applications"][0]["args"])
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     del model.model.layers[-2]
     want = (
         model(torch.tensor([[504, 3575, 282]]), use_cache=False).logits[0].detach().log_softmax(-1)
     )
-    reply = zoo.client.completions.create(
-        model="smollm2-shallow", prompt=[504, 3575, 282], echo=True, logprobs=0, max_tokens=0
-    )
+    with serving(spec, LocalEngine(spec)) as server:
+        reply = server.client.completions.create(
+            model="smollm2-shallow", prompt=[504, 3575, 282], echo=True, logprobs=0, max_tokens=0
+        )
     got = np.array(reply.choices[0].logprobs.token_logprobs[1:])
     assert relative_error(got, want[[0, 1], [3575, 282]]) < 1e-4
-    assert zoo.status("smollm2-shallow")["replicas"][0]["runner"] == "shallow"
 
 
 @pytest.mark.parametrize("model", [GPT2, FLAN, "llava"])
-def test_constraints_on_the_paged_and_generic_runners(zoo, model):
+def test_constraints_on_the_paged_and_generic_runners(server, model):
     body = {"model": model, "prompt": "Is it?", "guided_regex": "(yes|no)[0-9]", "n": 3}
-    for choice in zoo.post("/v1/completions", body).json()["choices"]:
+    for choice in server.post("/v1/completions", body).json()["choices"]:
         assert re.fullmatch("(yes|no)[0-9]", choice["text"])
 
 
-def test_images_on_the_other_apis(zoo):
+def test_images_on_the_other_apis(llava_server):
     url = data_url(encoded(picture(0)))
-    want, options = ask_about(zoo, url), {"model": "llava", "extra_body": {"temperature": 0}}
+    want, options = (
+        ask_about(llava_server, url),
+        {"model": "llava", "extra_body": {"temperature": 0}},
+    )
     parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "is"}]
-    response = zoo.client.responses.create(
+    response = llava_server.client.responses.create(
         input=[{"role": "user", "content": parts}], max_output_tokens=12, **options
     )
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     parts = [{"type": "image", "source": source}, {"type": "text", "text": "is"}]
-    message = zoo.anthropic.messages.create(
+    message = llava_server.anthropic.messages.create(
         messages=[{"role": "user", "content": parts}], max_tokens=12, **options
     )
     assert response.output_text == message.content[0].text == want.choices[0].message.content

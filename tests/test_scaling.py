@@ -9,6 +9,14 @@ import yaml
 
 from tests.support.models import SMOLLM, llama_style_tokenizer, tiny_model
 from tests.support.server import running, wait_for, write_config
+from tests.support.spelling import token_bytes
+from tests.support.vision import (
+    data_url,
+    encoded,
+    picture,
+    tiny_vision_model,
+    vision_reference,
+)
 
 ASLEEP = {"autoscaling": {"min_replicas": 0}}
 QUICK = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 1}
@@ -16,22 +24,35 @@ QUEUE_S = 45
 
 
 @pytest.fixture(scope="module")
-def server(smollm, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fleet")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fleet")
+
+
+@pytest.fixture(scope="module")
+def llava(folder):
+    return tiny_vision_model(folder / "llava", "llava")
+
+
+@pytest.fixture(scope="module")
+def server(smollm, llava, faults, folder):
     tiny_model(folder / "mute")
     llama_style_tokenizer().save_pretrained(shutil.copytree(folder / "mute", folder / "tiny"))
     shutil.copytree(folder / "tiny", folder / "broken")
     (folder / "broken/model.safetensors").write_bytes(b"cut short")
     small = {"source": str(folder / "tiny"), "threads": 1}
     quarter = {"gpu": 0.25, "device": "cpu", "autoscaling": {"min_replicas": 4, "max_replicas": 4}}
+    elastic = {"source": SMOLLM, "threads": 1, "max_batch": 2, "autoscaling": QUICK}
     models = [
-        {"source": SMOLLM, "name": "elastic", "threads": 1, "max_batch": 2, "autoscaling": QUICK},
+        elastic | {"name": "elastic", "runner": "tests.support.faulty:Braked"},
+        {"source": str(folder / "llava"), "name": "llava", "threads": 1},
+        small | {"name": "shallow"},
         small | quarter | {"name": "quarters"},
         small | ASLEEP | {"name": "slow", "runner": "tests.support.faulty:NeverLoads"},
         {"source": str(folder / "broken"), "name": "broken"} | ASLEEP,
         {"source": str(folder / "mute"), "name": "mute"} | ASLEEP,
     ]
-    config = write_config(folder, models, limits={"queue_s": QUEUE_S})
+    runners = {"shallow": "examples.custom_runner:ShallowRunner"}
+    config = write_config(folder, models, runners=runners, limits={"queue_s": QUEUE_S})
     content = yaml.safe_load(config.read_text())
     misspelt = {
         "name": "typo",
@@ -40,7 +61,8 @@ def server(smollm, tmp_path_factory):
     }
     content["applications"].append(content["applications"][0] | misspelt)
     config.write_text(yaml.safe_dump(content))
-    with running(config, RAY_OVERRIDE_RESOURCES='{"GPU": 2}', CUDA_VISIBLE_DEVICES="5,7") as server:
+    gpus = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "CUDA_VISIBLE_DEVICES": "5,7"}
+    with running(config, **gpus, **faults.environment) as server:
         server.wait_until_ready()
         yield server
 
@@ -63,6 +85,27 @@ def test_four_quarters_land_on_one_of_two_logical_gpus(server):
 
 def test_bare_serve_run_logs_the_line_that_the_launcher_would_show(server):
     wait_for(lambda: "tokenray: args.models[0]: unknown key 'thread'" in server.log, 120)
+
+
+def test_a_replica_imports_a_registered_runner(server):
+    assert [replica["runner"] for replica in server.status("shallow")["replicas"]] == ["shallow"]
+    assert server.post("/v1/completions", {"model": "shallow", "prompt": "a", "max_tokens": 2}).ok
+
+
+def test_an_image_travels_from_the_tokenizer_to_a_replica(server, llava):
+    length, tokens = vision_reference(*llava, [picture(0)], 12)
+    image = {"type": "image_url", "image_url": {"url": data_url(encoded(picture(0)))}}
+    reply = server.client.chat.completions.create(
+        model="llava",
+        messages=[{"role": "user", "content": [image, {"type": "text", "text": "is"}]}],
+        temperature=0,
+        max_tokens=12,
+        logprobs=True,
+        extra_body={"ignore_eos": True},
+    )
+    spelled = [entry.bytes for entry in reply.choices[0].logprobs.content]
+    assert spelled == token_bytes(llava[1].tokenizer, tokens)
+    assert reply.usage.prompt_tokens == length
 
 
 def complete(server, max_tokens, **more):
@@ -95,7 +138,7 @@ def burst(server):
 
 
 @pytest.mark.slow
-def test_bursts_take_a_model_from_none_to_two_replicas_and_back(server):
+def test_bursts_take_a_model_from_none_to_two_replicas_and_back(server, faults):
     def replicas():
         return server.status("elastic")["replicas"]
 
@@ -106,10 +149,11 @@ def test_bursts_take_a_model_from_none_to_two_replicas_and_back(server):
     burst(server)
     # One on each replica: few enough for one, so the other is stopped under its stream.
     endless = {"stream": True, "extra_body": {"ignore_eos": True}}
-    streams = [complete(server, 8000, **endless) for _ in range(2)]
-    assert [replica["running"] for replica in replicas()] == [1, 1]
-    wait_for(lambda: len(replicas()) == 1, 60)
-    made = replicas()[0]["generated_tokens"]
+    with faults.brake("elastic"):
+        streams = [complete(server, 8000, **endless) for _ in range(2)]
+        assert [replica["running"] for replica in replicas()] == [1, 1]
+        wait_for(lambda: len(replicas()) == 1, 60)
+        made = replicas()[0]["generated_tokens"]
     texts = ["", ""]
     for index, stream in enumerate(streams):
         with stream:  # well past all that it had made when the replica was told to stop

@@ -22,7 +22,7 @@ from tests.cluster.metadata_service import metadata_service
 from tests.support.server import BIN, ROOT, free_port, wait_for
 
 HEAD = fake.FAKE_HEAD_NODE_ID
-PATIENCE_S = 300
+TIMEOUT_S = 300
 _RAY_TIMING = {
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     # A lost node is noticed sooner than Ray would, but a new one has as long to start.
@@ -33,17 +33,17 @@ _RAY_TIMING = {
 }
 
 
-def eventually(condition, seconds=PATIENCE_S):
+def eventually(condition, seconds=TIMEOUT_S):
     # Seldom, since asking takes processor time from the cluster.
     return wait_for(lambda: condition() or time.sleep(0.4), seconds)
 
 
 class FakeCloud:
-    def __init__(self, home):
+    def __init__(self, home, environment):
         self.home, self.token = home, secrets.token_hex(32)
         self.gcs_port, self.dashboard_port = free_port(), free_port()
         self.config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-        self.environment = os.environ | RAY_DEFAULTS | _RAY_TIMING
+        self.environment = os.environ | RAY_DEFAULTS | _RAY_TIMING | environment
         self.environment.pop("RAY_ADDRESS", None)
         self.environment |= {
             "HOME": str(home),
@@ -126,7 +126,7 @@ class FakeCloud:
         path.parent.mkdir(parents=True)
         path.write_text(yaml.safe_dump(serve_config))
         command = ["bash", "-c", self.head_command("serve deploy")]
-        subprocess.run(command, env=self.environment, cwd=self.home, check=True, timeout=PATIENCE_S)
+        subprocess.run(command, env=self.environment, cwd=self.home, check=True, timeout=TIMEOUT_S)
 
     def ask_ray(self, path):
         return self._get(self.environment["RAY_DASHBOARD_ADDRESS"] + path).json()
@@ -154,7 +154,7 @@ class FakeCloud:
         with metadata_service("aws", [200]) as url:
             watcher = [sys.executable, ROOT / "cluster/watch_spot.py", "aws", url]
             options = [f"--address=127.0.0.1:{self.gcs_port}", f"--node-id={node}"]
-            subprocess.run(watcher + options, env=self.environment, check=True, timeout=PATIENCE_S)
+            subprocess.run(watcher + options, env=self.environment, check=True, timeout=TIMEOUT_S)
 
     def pull_the_plug(self, node):
         def is_its_raylet(process):
@@ -166,9 +166,9 @@ class FakeCloud:
 
 
 @contextmanager
-def fake_cloud():
+def fake_cloud(**environment):
     home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, since Ray's socket paths have a limit
-    cloud = FakeCloud(home)
+    cloud = FakeCloud(home, environment)
     cloud.start_head()
     try:
         yield cloud

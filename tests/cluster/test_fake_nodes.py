@@ -11,7 +11,7 @@ import pytest
 import requests
 import yaml
 
-from tests.cluster.fake_cloud import HEAD, PATIENCE_S, eventually, fake_cloud
+from tests.cluster.fake_cloud import HEAD, TIMEOUT_S, eventually, fake_cloud
 from tests.support.models import llama_style_tokenizer, tiny_model
 from tests.support.server import ROOT, free_port
 
@@ -19,9 +19,9 @@ KEY, TOKENS = "a-key-for-the-tests", 2000
 
 
 @pytest.mark.slow
-def test_a_cluster_grows_outlives_its_nodes_and_shrinks(tmp_path):
-    with fake_cloud() as cloud:
-        service = Service(cloud, tmp_path)
+def test_a_cluster_grows_outlives_its_nodes_and_shrinks(faults, tmp_path):
+    with fake_cloud(**faults.environment) as cloud:
+        service = Service(cloud, faults, tmp_path)
         check_that_it_starts_locked_and_without_workers(cloud, service)
         with service.two_streams() as undisturbed:
             check_placement(cloud, service)
@@ -102,7 +102,7 @@ def answers_through_a_lost_node(cloud, service):
 class Service:
     """cluster/serve.yaml, with a tiny model that takes one request at a time and short delays."""
 
-    def __init__(self, cloud, folder):
+    def __init__(self, cloud, faults, folder):
         tiny_model(folder, vocab_size=len(llama_style_tokenizer()), max_position_embeddings=4096)
         llama_style_tokenizer().save_pretrained(folder)
         (cloud.home / "secrets").mkdir()
@@ -112,7 +112,7 @@ class Service:
         [model] = config["applications"][0]["args"]["models"]
         model |= {"source": str(folder), "name": "tiny", "device": "cpu", "threads": 1}
         model |= {"max_batch": 1, "speculate": False}
-        model["runner"] = "tests.cluster.braked_runner:BrakedRunner"
+        model["runner"] = "tests.support.faulty:Braked"
         model["autoscaling"] |= {
             "max_replicas": 2,
             "target_ongoing_requests": 1,
@@ -121,9 +121,10 @@ class Service:
             "metrics_interval_s": 0.5,
             "look_back_period_s": 1,
         }
-        self.url, self._brake = f"http://127.0.0.1:{port}", cloud.home / "brake"
+        self.url = f"http://127.0.0.1:{port}"
+        self._faults = faults
         self._client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE_S
+            base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=TIMEOUT_S
         )
         cloud.deploy(config)
 
@@ -143,13 +144,10 @@ class Service:
     def two_streams(self):
         """Hold a greedy and a sampled answer in mid-sentence. Afterwards the list has both."""
         answers = []
-        self._brake.touch()
-        try:
+        with self._faults.brake("tiny"):
             with ThreadPoolExecutor(2) as pool:
                 streams = list(pool.map(self._begin, [0, 1]))
             yield answers
-        finally:
-            self._brake.unlink()
         for first, stream in streams:
             chunks = [first, *stream]
             assert chunks[-1].usage.completion_tokens == TOKENS

@@ -17,18 +17,27 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(smollm, tiny, tmp_path_factory):
-    hangs = "tests.support.faulty:HangsOnce"
+def server(smollm, tiny, faults, tmp_path_factory):
+    def faulty(runner):
+        return {"source": str(tiny), "threads": 1, "runner": f"tests.support.faulty:{runner}"}
+
     models = [
         {"source": SMOLLM, "name": "smollm", "max_context": 2048},
         {"source": str(tiny), "name": "tiny", "max_context": 200},
-        {"source": str(tiny), "name": "narrow", "max_batch": 1, "max_queue": 1, "threads": 1},
-        {"source": str(tiny), "name": "spare", "threads": 1, "runner": hangs},
-        {"source": str(tiny), "name": "pair", "threads": 1, "autoscaling": {"min_replicas": 2}},
+        faulty("Braked") | {"name": "narrow", "max_batch": 1, "max_queue": 1},
+        faulty("HangsOnce") | {"name": "spare"},
+        faulty("LosesItsDevice") | {"name": "pair", "autoscaling": {"min_replicas": 2}},
         {"source": str(tiny), "name": "sleepy", "autoscaling": {"min_replicas": 0}},
     ]
     limits = {"stall_s": 5, "step_s": 5, "slow_reader_s": 2}
     config = write_config(tmp_path_factory.mktemp("server"), models, grpc=True, limits=limits)
-    with running(config) as server:
+    with running(config, **faults.environment) as server:
         server.wait_until_ready()
         yield server
+
+
+@pytest.fixture
+def braked(faults):
+    """The model `narrow` crawls, so that none of its answers ends before the test ends it."""
+    with faults.brake("narrow"):
+        yield

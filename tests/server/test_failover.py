@@ -1,14 +1,14 @@
-"""Answers are the same, to the token, when their replica dies, freezes or hangs."""
+"""Answers are the same, to the token, when their replica dies, freezes, hangs or fails."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 
 from tests.support.faulty import HANGING_PROMPT
-from tests.support.server import wait_for
+from tests.support.server import has_ended, wait_for
 
 LENGTH = 3000
 SCHEMA = {"type": "array", "items": {"enum": ["abc", "xyz", 12]}, "minItems": 600, "maxItems": 600}
@@ -24,8 +24,10 @@ SOCKETS = [{"do_sample": False}, {"seed": 3, "repetition_penalty": 1.2}]
 
 def over_sse(server, model, kind):
     request = {"model": model, "prompt": "a", "seed": 3, "max_tokens": LENGTH, "stream": True}
-    for chunk in server.client.completions.create(**request | kind):
-        yield chunk.choices[0].text + (str(chunk.usage.completion_tokens) if chunk.usage else "")
+    with server.client.completions.create(**request | kind) as chunks:
+        for chunk in chunks:
+            count = chunk.usage.completion_tokens if chunk.usage else ""
+            yield f"{chunk.choices[0].text}{count}"
 
 
 def over_a_socket(socket, kind):
@@ -35,53 +37,101 @@ def over_a_socket(socket, kind):
     assert "error" not in frame
 
 
-def answers(server, model, disturb):
+def answers(server, faults, model, disturb):
+    """Six answers, all of which are held in mid-sentence while `disturb` runs."""
     with ExitStack() as stack:
-        path = f"/api/v1/stream?model={model}"
-        streams = [over_sse(server, model, kind) for kind in COMPLETIONS] + [
-            over_a_socket(stack.enter_context(server.socket(path)), kind) for kind in SOCKETS
-        ]
-        starts = [next(stream) for stream in streams]
-        disturb()
+        streams = [over_sse(server, model, kind) for kind in COMPLETIONS]
+        for kind in SOCKETS:
+            socket = stack.enter_context(server.socket(f"/api/v1/stream?model={model}"))
+            streams.append(over_a_socket(socket, kind))
+        for stream in streams:
+            stack.enter_context(closing(stream))  # or a failure would leave jobs for the next test
+        with faults.brake(model):
+            starts = [next(stream) for stream in streams]
+            disturb()
         return [start + "".join(rest) for start, rest in zip(starts, streams, strict=True)]
 
 
 @pytest.fixture(scope="module")
-def undisturbed(server):
-    return answers(server, "spare", lambda: None)
+def undisturbed(server, faults):
+    return answers(server, faults, "spare", lambda: None)
 
 
 def replicas(server, model, count):
     return wait_for(lambda: len(found := server.status(model)["replicas"]) == count and found, 120)
 
 
+def wait_until_idle(server, model, count):
+    wait_for(lambda: not any(replica["running"] for replica in replicas(server, model, count)))
+
+
+def busiest_replica(server, model):
+    found = server.status(model)["replicas"]
+    assert sum(replica["running"] for replica in found) == len(COMPLETIONS) + len(SOCKETS)
+    return psutil.Process(max(found, key=lambda replica: replica["running"])["pid"])
+
+
+def check_that_it_is_replaced(server, model, count, victim):
+    wait_for(lambda: has_ended(victim))
+    found = replicas(server, model, count)
+    assert victim.pid not in [replica["pid"] for replica in found]
+    assert [replica["kv_blocks_held"] for replica in found] == [0] * count
+
+
 @pytest.mark.parametrize(
     ("model", "count", "signal"),
     [("spare", 1, "kill"), ("pair", 2, "kill"), ("pair", 2, "suspend")],
 )
-def test_answers_outlive_their_replica(server, undisturbed, model, count, signal):
-    victims = []
+def test_answers_outlive_their_replica(server, faults, undisturbed, model, count, signal):
+    victim = None
 
     def disturb():
-        found = server.status(model)["replicas"]
-        assert sum(replica["running"] for replica in found) == len(undisturbed)
-        victims.append(psutil.Process(max(found, key=lambda r: r["running"])["pid"]))
-        getattr(victims[0], signal)()
+        nonlocal victim
+        victim = busiest_replica(server, model)
+        getattr(victim, signal)()
 
-    replicas(server, model, count)
-    assert answers(server, model, disturb) == undisturbed
-    wait_for(lambda: not victims[0].is_running() or victims[0].status() == psutil.STATUS_ZOMBIE)
-    assert [r["kv_blocks_held"] for r in replicas(server, model, count)] == [0] * count
+    wait_until_idle(server, model, count)
+    assert answers(server, faults, model, disturb) == undisturbed
+    check_that_it_is_replaced(server, model, count, victim)
 
 
-def test_a_stuck_engine_is_replaced(server, tiny):
+def short_answers(server, model):
+    def ask(seed):
+        request = {"model": model, "prompt": "a", "seed": seed, "max_tokens": 3}
+        return server.client.completions.create(**request | ENDLESS).choices[0].text
+
+    with ThreadPoolExecutor(24) as pool:
+        return list(pool.map(ask, range(24)))
+
+
+def test_a_replica_that_fails_every_step_is_replaced_and_fails_no_request(
+    server, faults, undisturbed
+):
+    victim = None
+    expected = short_answers(server, "spare")
+
+    def disturb():
+        nonlocal victim
+        victim = busiest_replica(server, "pair")
+        fault.enter_context(faults.fail_every_step(victim.pid))
+        # If it stayed, it would be idle, and so attract most of these.
+        assert short_answers(server, "pair") == expected
+
+    wait_until_idle(server, "pair", 2)
+    with ExitStack() as fault:
+        assert answers(server, faults, "pair", disturb) == undisturbed
+        check_that_it_is_replaced(server, "pair", 2, victim)
+
+
+def test_a_stuck_engine_is_replaced(server, faults):
     def answer():
         request = {"model": "spare", "prompt": HANGING_PROMPT, "seed": 1, "max_tokens": 20}
         return server.client.completions.create(**request).choices[0].text
 
-    expected, [before] = answer(), replicas(server, "spare", 1)
-    (tiny / "hang").touch()
-    assert answer() == expected
+    expected = answer()
+    [before] = replicas(server, "spare", 1)
+    with faults.hang_once():
+        assert answer() == expected
     assert replicas(server, "spare", 1)[0]["pid"] != before["pid"]
 
 

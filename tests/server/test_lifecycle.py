@@ -1,7 +1,5 @@
 """Queues, clients that leave, and /status."""
 
-import json
-import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -9,19 +7,11 @@ import openai
 import psutil
 import pytest
 
+from tests.support.models import llama_style_tokenizer
 from tests.support.server import wait_for
 from tests.support.sockets import exllama
 
 ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
-
-
-def send(server, **body):
-    """Send a completion request, and leave its socket open and unread."""
-    data = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
-    connection.sendall(head.encode() + data)
-    return connection
 
 
 def load(server, model):
@@ -61,45 +51,46 @@ def test_the_ingress_loads_neither_torch_nor_the_kernels(server):
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("prompt", ["a", [7] * 60_000], ids=["decoding", "prefill"])
-def test_a_client_that_leaves_frees_its_sequence(server, prompt, stream):
-    with send(server, **ENDLESS | {"model": "narrow", "prompt": prompt, "stream": stream}):
+def test_a_client_that_leaves_frees_its_sequence(server, braked, prompt, stream):
+    with server.send_unread(**ENDLESS | {"model": "narrow", "prompt": prompt, "stream": stream}):
         wait_for(lambda: load(server, "narrow") == (0, 1, True))
-    wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)
+    wait_for(lambda: load(server, "narrow") == (0, 0, False))
 
 
-def test_a_stop_string_frees_the_sequence(server):
-    server.client.completions.create(
-        model="smollm",
-        prompt="1, 2, 3,",
-        stop=",",
-        max_tokens=2000,
-        extra_body={"ignore_eos": True},
-    )
-    wait_for(lambda: load(server, "smollm") == (0, 0, False), 5)
+def test_a_stop_string_frees_the_sequence(server, braked):
+    space_is = llama_style_tokenizer().convert_tokens_to_ids("▁is")
+    stopping = {"model": "narrow", "stop": "is is", "logit_bias": {space_is: 100}}
+    [choice] = server.post("/v1/completions", ENDLESS | stopping).json()["choices"]
+    assert choice["finish_reason"] == "stop"
+    wait_for(lambda: load(server, "narrow") == (0, 0, False))
 
 
-def test_the_queue_is_bounded_and_forgets_clients_that_leave(server):
-    with send(server, model="narrow", stream=True, **ENDLESS) as first:
+def test_the_queue_is_bounded_and_forgets_clients_that_leave(server, braked):
+    with server.send_unread(model="narrow", stream=True, **ENDLESS) as first:
         wait_for(lambda: load(server, "narrow") == (0, 1, True))
-        with send(server, model="narrow", stream=True, **ENDLESS):
+        with server.send_unread(model="narrow", stream=True, **ENDLESS):
             wait_for(lambda: load(server, "narrow") == (1, 1, True))
             with pytest.raises(openai.RateLimitError) as caught:
                 server.client.completions.create(model="narrow", prompt="a", stream=True)
             assert caught.value.response.headers["Retry-After"] == "1"
             assert server.post("/v1/completions", {"model": "tiny", "prompt": "a"}).ok
-        wait_for(lambda: load(server, "narrow") == (0, 1, True), 5)
-        with send(server, model="narrow", prompt="a", max_tokens=1) as patient:
+        wait_for(lambda: load(server, "narrow") == (0, 1, True))
+        with server.send_unread(model="narrow", prompt="a", max_tokens=1) as patient:
             wait_for(lambda: load(server, "narrow") == (1, 1, True))
             first.close()
             assert patient.recv(12) == b"HTTP/1.1 200"
-    wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)
+    wait_for(lambda: load(server, "narrow") == (0, 0, False))
 
 
-def test_a_client_that_never_reads_is_dropped(server):
+def test_a_client_that_never_reads_is_dropped(server, faults):
     loud = ENDLESS | {"model": "narrow", "stream": True, "logprobs": 20}
-    with send(server, **loud) as deaf:
-        wait_for(lambda: load(server, "narrow") == (0, 1, True))
-        wait_for(lambda: load(server, "narrow") == (0, 0, False), 120)
+    with ExitStack() as stack:
+        with faults.brake("narrow"):
+            deaf = stack.enter_context(server.send_unread(**loud))
+            wait_for(lambda: load(server, "narrow") == (0, 1, True))
+        # By then it has sent more than the system's buffers hold, and is far from its end.
+        with faults.brake("narrow", from_position=30_000):
+            wait_for(lambda: load(server, "narrow") == (0, 0, False), 120)
         tail = b""
         with suppress(ConnectionResetError):
             while part := deaf.recv(1 << 20):

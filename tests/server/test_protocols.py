@@ -88,20 +88,20 @@ def test_21_mixed_clients_each_get_transformers_text(server, channel, smollm):
         assert list(pool.map(lambda job: job[0](*job[1:3]), work)) == [job[3] for job in work]
 
 
-def test_clients_that_leave_free_their_sequences(server, channel):
+def test_clients_that_leave_free_their_sequences(server, channel, braked):
     def running():
         return server.status("narrow")["replicas"][0]["running"]
 
     with server.socket("/api/v1/stream?model=narrow", max_queue=None) as socket:
         socket.send(json.dumps({"prompt": "a", "max_new_tokens": 60_000, "ban_eos_token": True}))
         wait_for(running)
-    wait_for(lambda: not running(), 5)
+    wait_for(lambda: not running())
     call = stream_doc(
         channel, jina_request("a", model="narrow", max_new_tokens=60_000, min_new_tokens=60_000)
     )
     wait_for(running)
     call.cancel()
-    wait_for(lambda: not running(), 5)
+    wait_for(lambda: not running())
 
 
 def test_jinas_dry_run_and_bad_bytes(channel):

@@ -52,24 +52,23 @@ SCHEMAS = [
 def test_200_sampled_answers_follow_their_20_schemas(server):
     def ask(schema):
         format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
-        options = {
-            "model": "smollm",
-            "messages": ASK,
-            "max_tokens": 40,
-            "temperature": 1,
-            "seed": 0,
-        }
+        options = {"model": "smollm", "messages": ASK, "temperature": 1, "seed": 0}
+        # A number's digits have no bound, so without a penalty some answers would never end.
         return server.client.chat.completions.create(
-            **options, n=10, response_format=format
+            **options, n=10, max_tokens=1500, frequency_penalty=1, response_format=format
         ).choices
 
     with ThreadPoolExecutor(3) as pool:
-        answers = list(pool.map(ask, SCHEMAS))
-    for schema, choices in zip(SCHEMAS, answers, strict=True):
-        ended = [choice.message.content for choice in choices if choice.finish_reason == "stop"]
-        assert ended, schema
-        for text in ended:
-            jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+        answers = [
+            (schema, choice)
+            for schema, choices in zip(SCHEMAS, pool.map(ask, SCHEMAS), strict=True)
+            for choice in choices
+        ]
+    assert len(answers) == 200
+    for schema, choice in answers:
+        assert choice.finish_reason == "stop", (schema, choice.message.content)
+        value = json.loads(choice.message.content)
+        jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
 
 
 class Cat(pydantic.BaseModel):

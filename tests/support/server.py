@@ -1,6 +1,8 @@
 """A real `serve run`, kept on this machine."""
 
+import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -24,6 +26,11 @@ from serve_app.launcher.local_ray import RAY_DEFAULTS
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 
+# Above the ports of Ray's workers, and below those that the system hands out. Many of Ray's
+# servers ask the system for one, and could get ours before the proxy has bound it.
+_PORTS = range(20_000, 32_768)
+_unused_ports = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
+
 
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
@@ -34,9 +41,18 @@ def wait_for(condition, seconds=30):
     return result
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in _unused_ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def write_config(folder, models, grpc=False, **args):
@@ -66,6 +82,17 @@ class Clients:
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, timeout=120, **options)
 
+    def status(self, model):
+        return self.get("/status").json()["models"][model]
+
+    def send_unread(self, **body):
+        """Send a completion request, and return its socket, open and unread."""
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        return connection
+
     def socket(self, path, **options):
         return connect(f"ws://127.0.0.1:{self.port}{path}", proxy=None, **options)
 
@@ -80,9 +107,6 @@ class Server(Clients):
     @property
     def log(self):
         return self._log.read_text()
-
-    def status(self, model):
-        return self.get("/status").json()["models"][model]
 
     def wait_until_ready(self):
         def ready():

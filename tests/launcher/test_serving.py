@@ -1,10 +1,11 @@
+"""`tokenray serve`, from its start of Ray to its last process."""
+
 import json
 import os
 import re
 import shutil
 import signal
 import site
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,51 +20,7 @@ import yaml
 from numba.core.caching import UserProvidedCacheLocator
 
 from serve_app.kernels.cpu import jit
-from serve_app.launcher import draining
-from tests.support.models import llama_style_tokenizer, tiny_model
 from tests.support.server import BIN, ROOT, Clients, free_port, wait_for, write_config
-
-
-@pytest.fixture
-def model(tmp_path):
-    tokenizer = llama_style_tokenizer()
-    tokenizer.chat_template = "{{ messages[-1].content }}"
-    tokenizer.save_pretrained(tmp_path / "my model")
-    tiny_model(tmp_path / "my model", vocab_size=len(tokenizer), max_position_embeddings=2**16)
-    return {"source": str(tmp_path / "my model")}
-
-
-def refusal(config):
-    result = subprocess.run([BIN / "tokenray", "serve", config], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (1, "")
-    [line] = result.stderr.splitlines()
-    return line
-
-
-def test_a_wrong_key(model, tmp_path):
-    line = refusal(write_config(tmp_path, [model | {"thread": 1}]))
-    assert line == "tokenray: args.models[0]: unknown key 'thread'; did you mean 'threads'?"
-
-
-def test_a_wrong_model_name(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert "'no/such-model' is not a folder" in refusal(
-        write_config(tmp_path, [{"source": "no/such-model"}])
-    )
-
-
-def test_a_missing_config(tmp_path):
-    assert "No such file" in refusal(tmp_path / "absent.yaml")
-
-
-def test_a_busy_port(model, tmp_path):
-    config = write_config(tmp_path, [model])
-    port = yaml.safe_load(config.read_text())["http_options"]["port"]
-    with socket.create_server(("127.0.0.1", port)):
-        assert (
-            refusal(config)
-            == f"tokenray: cannot listen on 127.0.0.1:{port}: Address already in use"
-        )
 
 
 def test_a_model_that_fails_to_load_ends_the_launch(model, tmp_path):
@@ -113,41 +70,34 @@ def living(processes):
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_ctrl_c_finishes_running_and_queued_requests_and_leaves_no_process(model, tmp_path):
-    config = write_config(tmp_path, [model | {"name": "tiny", "max_batch": 1, "threads": 1}])
-    with launched(BIN, tmp_path, config) as server, ThreadPoolExecutor() as threads:
-        family = wait_until_serving(server)
+def test_ctrl_c_finishes_running_and_queued_requests_and_leaves_no_process(model, faults, tmp_path):
+    narrow = {"name": "tiny", "max_batch": 1, "threads": 1, "runner": "tests.support.faulty:Braked"}
+    config = write_config(tmp_path, [model | narrow])
+    environment = faults.environment | {"PYTHONPATH": str(ROOT)}
+    with ThreadPoolExecutor() as threads, launched(BIN, tmp_path, config, **environment) as server:
+        descendants = wait_until_serving(server)
         # Ray's dashboard is what would ask the cloud metadata addresses, but for this file.
-        homes = {p.environ()["HOME"] for p in family if "dashboard.py" in " ".join(p.cmdline())}
+        homes = {
+            p.environ()["HOME"] for p in descendants if "dashboard.py" in " ".join(p.cmdline())
+        }
         [home] = map(Path, homes)
         assert home.name.startswith("tokenray-")
         assert (home / "ray_bootstrap_config.yaml").exists()
 
-        def status():
-            return server.get("/status").json()["models"]["tiny"]
-
-        replica = psutil.Process(status()["replicas"][0]["pid"])
         with server.socket("/api/v1/stream"):  # an idle socket must not hold the server up
-            first = stream(server, 6000)
-            replica.suspend()  # so that the stream is still open when the signal comes
-            second = threads.submit(lambda: list(stream(server, 5)))
-            wait_for(lambda: status()["queued"])
-            os.killpg(server.process.pid, signal.SIGINT)
-            wait_for(lambda: "Stopping once" in server.shown())
-            assert server.post("/v1/completions", {"prompt": "a"}).status_code == 503
-            assert server.get("/health").status_code == 503
-            replica.resume()
+            with faults.brake("tiny"):
+                first = stream(server, 6000)
+                second = threads.submit(lambda: list(stream(server, 5)))
+                wait_for(lambda: server.status("tiny")["queued"])
+                os.killpg(server.process.pid, signal.SIGINT)
+                wait_for(lambda: "Stopping once" in server.shown())
+                assert server.post("/v1/completions", {"prompt": "a"}).status_code == 503
+                assert server.get("/health").status_code == 503
             assert list(first)[-1].usage.completion_tokens == 6000
             assert second.result()[-1].usage.completion_tokens == 5
             assert server.process.wait(120) == 0
-        assert living(family) == []
+        assert living(descendants) == []
         assert not home.exists()
-
-
-def test_the_drain_ends_at_its_limit(monkeypatch):
-    monkeypatch.setattr(draining, "refuse_new_requests", lambda: 1)
-    monkeypatch.setattr(draining, "_replicas_are_busy", lambda: True)
-    assert draining.wait_for_open_requests(0.1) is False
 
 
 @pytest.fixture
@@ -190,7 +140,7 @@ def test_the_wheel_serves_elsewhere_and_a_second_signal_stops_it(installed, mode
 
     flags = "--name", "tiny", "--gpu", "0"
     with launched(installed, tmp_path, "my model", *flags, **environment) as server:
-        family = wait_until_serving(server)
+        descendants = wait_until_serving(server)
         environment["TOKENRAY_URL"] = server.url
         [shown] = re.findall(r"curl .*", server.shown())
         readme = re.search(r"^curl (.*\\\n)*.*", (ROOT / "README.md").read_text(), re.M)[0]
@@ -205,19 +155,12 @@ def test_the_wheel_serves_elsewhere_and_a_second_signal_stops_it(installed, mode
         assert str(log) in server.shown() and "ServeController" not in server.shown()
 
         [replica] = json.loads(shell("tokenray status --json"))["models"]["tiny"]["replicas"]
-        with stream(server, 60_000):
-            psutil.Process(replica["pid"]).suspend()  # only a kill ends it now
+        psutil.Process(replica["pid"]).suspend()  # only a kill ends it now
+        with server.send_unread(prompt="a", stream=True):
+            wait_for(lambda: server.status("tiny")["queued"])
             server.process.terminate()
             wait_for(lambda: "Stopping once" in server.shown())
             server.process.terminate()
             assert server.process.wait(60) == 0
-        assert living(family) == []
+        assert living(descendants) == []
         assert "Traceback" not in server.shown()
-
-
-def test_a_printed_config_keeps_its_text_in_an_ascii_locale(model, tmp_path):
-    config = write_config(tmp_path, [model | {"name": "Zoë"}])
-    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    command = [BIN / "tokenray", "serve", config, "--print-config"]
-    printed = subprocess.check_output(command, env=ascii_only)
-    assert yaml.safe_load(printed) == yaml.safe_load(config.read_text())
