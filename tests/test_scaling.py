@@ -22,6 +22,8 @@ ASLEEP = {"autoscaling": {"min_replicas": 0}}
 QUICK = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 1}
 QUEUE_S = 45
 
+pytestmark = pytest.mark.slow  # all of them, so that this server starts only once
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -137,7 +139,6 @@ def burst(server):
     assert text.startswith(" 3, 4,")
 
 
-@pytest.mark.slow
 def test_bursts_take_a_model_from_none_to_two_replicas_and_back(server, faults):
     def replicas():
         return server.status("elastic")["replicas"]
