@@ -54,7 +54,7 @@ def test_the_ingress_loads_neither_torch_nor_the_kernels(server):
 def test_a_client_that_leaves_frees_its_sequence(server, braked, prompt, stream):
     with server.send_unread(**ENDLESS | {"model": "narrow", "prompt": prompt, "stream": stream}):
         wait_for(lambda: load(server, "narrow") == (0, 1, True))
-    wait_for(lambda: load(server, "narrow") == (0, 0, False))
+    wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)
 
 
 def test_a_stop_string_frees_the_sequence(server, braked):
@@ -62,7 +62,7 @@ def test_a_stop_string_frees_the_sequence(server, braked):
     stopping = {"model": "narrow", "stop": "is is", "logit_bias": {space_is: 100}}
     [choice] = server.post("/v1/completions", ENDLESS | stopping).json()["choices"]
     assert choice["finish_reason"] == "stop"
-    wait_for(lambda: load(server, "narrow") == (0, 0, False))
+    wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)
 
 
 def test_the_queue_is_bounded_and_forgets_clients_that_leave(server, braked):
@@ -74,12 +74,12 @@ def test_the_queue_is_bounded_and_forgets_clients_that_leave(server, braked):
                 server.client.completions.create(model="narrow", prompt="a", stream=True)
             assert caught.value.response.headers["Retry-After"] == "1"
             assert server.post("/v1/completions", {"model": "tiny", "prompt": "a"}).ok
-        wait_for(lambda: load(server, "narrow") == (0, 1, True))
+        wait_for(lambda: load(server, "narrow") == (0, 1, True), 5)
         with server.send_unread(model="narrow", prompt="a", max_tokens=1) as patient:
             wait_for(lambda: load(server, "narrow") == (1, 1, True))
             first.close()
             assert patient.recv(12) == b"HTTP/1.1 200"
-    wait_for(lambda: load(server, "narrow") == (0, 0, False))
+    wait_for(lambda: load(server, "narrow") == (0, 0, False), 5)
 
 
 def test_a_client_that_never_reads_is_dropped(server, faults):

@@ -48,32 +48,32 @@ def _switch(name):
 
 
 class NeverLoads(FusedRunner):
-    def __init__(self, source):
+    def __init__(self, context):
         time.sleep(3600)
 
 
 class Braked(FusedRunner):
     """Obeys `Faults.brake`."""
 
-    def __init__(self, source):
-        super().__init__(source)
-        self._brake = _switch(f"brake-{source.card.name}")
+    def __init__(self, context):
+        super().__init__(context)
+        self._brake = _switch(f"brake-{context.card.name}")
 
     def forward(self, batch):
         try:
             from_position = int(self._brake.read_text())
         except FileNotFoundError:
             return super().forward(batch)
-        if any(chunk.start >= from_position for chunk in batch):
+        if batch.positions.max() >= from_position:
             time.sleep(_BRAKED_STEP_S)
         return super().forward(batch)
 
 
 class HangsOnce(Braked):
-    """After `Faults.hang_once`, hangs in the first step that has HANGING_PROMPT."""
+    """After `Faults.hang_once`, hangs in the first step that is just HANGING_PROMPT."""
 
     def forward(self, batch):
-        if _switch("hang").exists() and any(chunk.job.prompt == HANGING_PROMPT for chunk in batch):
+        if _switch("hang").exists() and batch.tokens.tolist() == HANGING_PROMPT:
             _switch("hang").unlink()
             time.sleep(3600)
         return super().forward(batch)
