@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from serve_app.errors import SetupError
-from serve_app.quantizing.solver import LayerSolver
+from serve_app.quantizing.solver import LinearSolver
 from serve_app.runners.hf.shapes import linear_shape
 
 # A layer's arguments, but for the hidden states.
@@ -30,15 +30,15 @@ def quantize_layers(
     layers = decoder_layers(model)
     hidden, calls = _record_calls(model, list(layers.values()), passages)
     for prefix, layer in layers.items():
-        layers = {
+        linears = {
             name: module
             for name, module in layer.named_modules(prefix=prefix)
             if (shape := linear_shape(module)) and not any(size % 32 for size in shape)
         }
-        solvers = {name: LayerSolver(layer, bits, group_size) for name, layer in layers.items()}
+        solvers = {name: LinearSolver(linear, bits, group_size) for name, linear in linears.items()}
         with ExitStack() as hooks:
-            for name, layer in layers.items():
-                hooks.enter_context(layer.register_forward_hook(solvers[name].observe))
+            for name, linear in linears.items():
+                hooks.enter_context(linear.register_forward_hook(solvers[name].observe))
             _run(layer, hidden, calls[layer])
         packed = {name: solver.solve() for name, solver in solvers.items()}
         hidden = _run(layer, hidden, calls[layer])

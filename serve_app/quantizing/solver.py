@@ -27,7 +27,7 @@ def enter_auto_gptq() -> None:
         )  # it laments its missing CUDA kernels
 
 
-class LayerSolver:
+class LinearSolver:
     """auto-gptq's solver and packer for one linear module."""
 
     def __init__(self, layer: nn.Module, bits: int, group_size: int) -> None:

@@ -1,27 +1,11 @@
-from array import array
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.engine.core import Engine
-from serve_app.engine.draft_model import ModelDrafter
-from serve_app.engine.ngrams import NgramDrafter, longest_match
-from serve_app.engine.speculation import RowCosts, Speculator
-from tests.support.fake_runner import FakeRunner, Knowing, continuation, next_token
+from serve_app.engine.ngrams import NgramDrafter
+from tests.support.drafting import CPU, draft_model, make
+from tests.support.fake_runner import Knowing, continuation, next_token
 from tests.support.models import finish, job
-
-FREE, CPU = RowCosts(64, 0, 0, 64), RowCosts(3, 0.1, 0.18, 16)
-
-
-def make(drafter=None, costs=FREE, rule=next_token, max_batch=32, **sizes):
-    runner = FakeRunner(**sizes)
-    runner.next_token = rule
-    return Engine(runner, max_batch, drafter and Speculator(drafter, costs))
-
-
-def draft_model(rule=next_token, cost=0.01, **sizes):
-    return ModelDrafter(make(rule=rule, **sizes).runner, 8, cost)
 
 
 def mostly_right(context):
@@ -95,50 +79,9 @@ def test_drafts_preempt_nobody():
     assert engine.runner.steps[1] == [(2, 2), (2, 2)]
 
 
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 5))
-def test_the_longest_match_is_found_and_of_equals_the_latest(text, most):
-    matches = [
-        (length, end)
-        for end in range(1, len(text))
-        for length in range(1, min(most, end) + 1)
-        if text[end - length : end] == text[-length:]
-    ]
-    assert longest_match(array("i", text), most) == max(matches, default=(0, len(text)))
-
-
-def test_ngrams_back_off_while_they_miss_and_come_back():
-    def rule(context):
-        return next_token(context) if len(context) < 300 else context[-50]
-
-    engine = make(NgramDrafter(), CPU, rule, block_count=200, max_context=800)
-    finish(engine, job([1], max_tokens=700))
-    chunks = [chunk for [chunk] in engine.runner.steps]
-    missing = [size for start, size in chunks if 100 < start < 300]
-    assert sum(map(CPU.of_step, missing)) < 1.03 * 200
-    assert sum(start > 400 for start, _ in chunks) < 300 / 8
-
-
 @pytest.mark.parametrize(("streams", "drafts"), [(1, True), (4, True), (16, False)])
 def test_a_full_batch_has_no_drafts(streams, drafts):
     engine = make(NgramDrafter(), CPU, lambda context: context[-3], block_count=400)
     finish(engine, *[job([1, 2, 3] * 4, max_tokens=40)] * streams)
     full = [chunks for chunks in engine.runner.steps[4:] if len(chunks) == streams]
     assert any(size > 1 for chunks in full for _, size in chunks) == drafts
-
-
-def test_a_draft_model_drafts_sampled_tokens_and_computes_each_once():
-    drafter = draft_model()
-    engine = make(drafter)
-    finish(engine, job([1, 2], max_tokens=60, temperature=1.0, seed=5, presence_penalty=0.5))
-    assert engine.num_accepted_tokens == engine.num_draft_tokens > 45
-    chunks = [chunk for [chunk] in drafter.runner.steps]
-    positions = [start + i for start, size in chunks for i in range(size)]
-    assert positions == list(range(len(positions)))
-
-
-def test_a_draft_model_that_misses_is_seldom_asked():
-    sizes = {"block_count": 200, "max_context": 800}
-    drafter = draft_model(lambda context: next_token(context) ^ 1, 0.3, **sizes)
-    engine = make(drafter, CPU, **sizes)
-    finish(engine, job([1], max_tokens=600))
-    assert 20 < len(drafter.runner.steps) < 100

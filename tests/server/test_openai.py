@@ -1,6 +1,7 @@
 """The real `serve run`, through the real SDK, against transformers."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -113,6 +114,13 @@ def test_default_lengths(server):
     assert chat.usage.total_tokens == 200
 
 
+def opening(stream, length):
+    text = ""
+    while len(text) < length:
+        text += next(stream).choices[0].text
+    return text[:length]
+
+
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 1.0, "seed": 5}])
 def test_an_answer_is_the_same_alone_under_load_and_cached(server, sampling):
     def ask(prompt, **options):
@@ -122,13 +130,18 @@ def test_an_answer_is_the_same_alone_under_load_and_cached(server, sampling):
 
     prompt = f"{sampling} Once upon a time, in a village by the sea, there lived a fisherman who"
     alone = ask(prompt, **sampling)
-    with ThreadPoolExecutor(15) as pool:
-        others = [pool.submit(ask, "Tell a story.", temperature=1.0) for _ in range(15)]
+    endless = {"max_tokens": 2000, "stream": True, "extra_body": {"ignore_eos": True}}
+    with ExitStack() as stack:
+        # They take a step whenever it does, so they cannot end before it.
+        create = partial(server.client.completions.create, model="smollm", prompt="Tell a story.")
+        others = [stack.enter_context(create(temperature=1.0, **endless)) for _ in range(15)]
         again = ask(prompt, **sampling)
+        assert server.status("smollm")["replicas"][0]["running"] >= 15
+        openings = {opening(stream, 30) for stream in others}
     assert again.choices[0].text == alone.choices[0].text
     cached = [reply.usage.prompt_tokens_details.cached_tokens for reply in (alone, again)]
     assert cached == [0, (alone.usage.prompt_tokens - 1) // 16 * 16]
-    assert len({other.result().choices[0].text for other in others}) > 5  # unseeded
+    assert len(openings) > 5  # unseeded
 
 
 def test_scoring_a_prompt_that_fills_the_context(server, tiny):

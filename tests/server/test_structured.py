@@ -113,10 +113,13 @@ def test_a_free_answer_is_not_changed_by_constrained_neighbours(server):
         return server.post("/v1/completions", body).json()["choices"][0]["text"]
 
     alone = ask()
-    with ThreadPoolExecutor() as pool:
-        digits = pool.submit(ask, guided_regex="[0-9]{99}", n=4)
+    # They take a step whenever it does, so they cannot end before it.
+    endless = {"max_tokens": 2000, "n": 4, "extra_body": {"guided_regex": "[0-9]{2000}"}}
+    create = server.client.completions.create
+    with create(model="smollm", prompt="The sea is", stream=True, **endless) as digits:
+        assert next(digits).choices[0].text.isdigit()
         assert ask() == alone
-    assert digits.result().isdigit()
+        assert server.status("smollm")["replicas"][0]["running"] >= 4
 
 
 def nested(depth):
