@@ -41,8 +41,10 @@ def answers(server, faults, model, disturb):
     """Six answers, all of which are held in mid-sentence while `disturb` runs."""
     with ExitStack() as stack:
         streams = [over_sse(server, model, kind) for kind in COMPLETIONS]
-        for kind in SOCKETS:
-            socket = stack.enter_context(server.socket(f"/api/v1/stream?model={model}"))
+        for kind in SOCKETS:  # they are read last, and must answer pings until then
+            socket = stack.enter_context(
+                server.socket(f"/api/v1/stream?model={model}", max_queue=None)
+            )
             streams.append(over_a_socket(socket, kind))
         for stream in streams:
             stack.enter_context(closing(stream))  # or a failure would leave jobs for the next test
