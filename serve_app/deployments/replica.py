@@ -105,7 +105,7 @@ class ModelReplica:
         return None
 
 
-def _exit_after_failure(failure: "asyncio.Future[Exception]") -> None:
+def _exit_after_failure(failure: "asyncio.Future[BaseException]") -> None:
     """A dead replica's jobs fail over at once, and Ray starts another with a fresh device."""
     logging.getLogger("ray.serve").critical(
         "This replica can no longer compute, so it exits", exc_info=failure.result()

@@ -46,7 +46,7 @@ class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._event_loop = asyncio.get_running_loop()
-        self.failure: asyncio.Future[Exception] = self._event_loop.create_future()
+        self.failure: asyncio.Future[BaseException] = self._event_loop.create_future()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._sequences: dict[_Stream, Sequence] = {}  # the engine thread's own
         self._flushed_at = 0.0
@@ -92,7 +92,8 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             self._step_until_closed()
-        except Exception as error:  # a request's own errors never escape a step
+        # A request's own errors never escape a step. A panic in a Rust library is no Exception.
+        except BaseException as error:
             self._event_loop.call_soon_threadsafe(self.failure.set_result, error)
 
     def _step_until_closed(self) -> None:

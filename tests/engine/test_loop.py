@@ -1,6 +1,8 @@
 import asyncio
 from contextlib import aclosing
 
+import pytest
+
 from serve_app.engine.core import Engine
 from serve_app.engine.loop import EngineLoop
 from serve_app.engine.self_test import ModelFailedError
@@ -72,10 +74,15 @@ def test_the_loop_outlives_a_failed_step():
     assert served.tokens == continuation([1], 1)
 
 
-def test_a_failed_model_ends_the_loop_and_answers_no_stream_with_an_error():
+class Panic(BaseException):
+    pass
+
+
+@pytest.mark.parametrize(("raised", "reported"), [(RuntimeError, ModelFailedError), (Panic, Panic)])
+def test_a_failed_model_ends_the_loop_and_answers_no_stream_with_an_error(raised, reported):
     class Broken(FakeRunner):
         def forward(self, batch):
-            raise RuntimeError("CUDA error: an illegal memory access")
+            raise raised("CUDA error: an illegal memory access")
 
     async def scenario(loop):
         stream = asyncio.create_task(reports(loop, job([1])))
@@ -84,5 +91,5 @@ def test_a_failed_model_ends_the_loop_and_answers_no_stream_with_an_error():
         return failure, stream.cancel()
 
     failure, was_still_open = run(Broken(), scenario)
-    assert (type(failure), was_still_open) == (ModelFailedError, True)
+    assert (type(failure), was_still_open) == (reported, True)
     assert "illegal memory access" in str(failure)
