@@ -98,7 +98,9 @@ def _with_defaults(stated: dict[str, Any], folder: Path, trust_code: bool) -> di
         raise SetupError(f"cannot read {folder / 'config.json'}: {first_line(error)}") from None
     settings = full.to_dict()
     text = {key: value for key, value in settings.get("text_config", {}).items() if value}
-    return dict(settings | text)
+    # The language model's may be only a default, as in Gemma 3.
+    end_tokens = _ids(settings.get("eos_token_id")) + _ids(text.get("eos_token_id"))
+    return {**settings, **text, "eos_token_id": end_tokens}
 
 
 def _card(config: EngineConfig, model: dict[str, Any], generation: dict[str, Any]) -> ModelCard:

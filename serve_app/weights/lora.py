@@ -20,6 +20,8 @@ _VARIANTS = {
     "target_parameters": "LoRA on bare parameters",
     "use_qalora": "QA-LoRA",
 }
+# With any other, such as PiSSA, an adapter belongs to base weights that PEFT has changed for it.
+_PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _ADVICE = "merge it into the model with PEFT, and serve the result"
 
 
@@ -38,6 +40,9 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
     kinds = [kind for key, kind in _VARIANTS.items() if settings.get(key)]
     if settings.get("peft_type", "LORA") != "LORA":
         kinds.append(settings["peft_type"])
+    initialization = str(settings.get("init_lora_weights")).lower()
+    if initialization not in _PLAIN_INITIALIZATIONS:
+        kinds.append(f"initialized by {initialization!r}")
     if kinds:
         raise SetupError(f"the adapter in {folder} is {kinds[0]}, not plain LoRA; {_ADVICE}")
     return settings

@@ -139,7 +139,7 @@ def unpacking(runner, matrix, outputs, inputs):
 
 def adapt(model, folder, **settings):
     """Save a random LoRA adapter, and return PEFT's model with it."""
-    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **{"init_lora_weights": False} | settings)
     adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return adapted

@@ -105,6 +105,8 @@ def test_an_adapter_that_was_made_for_the_model_without_its_head(runner, tmp_pat
     ("settings", "message"),
     [
         ({"use_dora": True}, "is DoRA, not plain LoRA"),
+        ({"init_lora_weights": "pissa"}, "is initialized by 'pissa', not plain LoRA"),
+        ({"init_lora_weights": "olora"}, "is initialized by 'olora', not plain LoRA"),
         ({"modules_to_save": ["lm_head"]}, "also changes"),
     ],
 )

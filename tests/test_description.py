@@ -1,0 +1,32 @@
+import json
+
+import pytest
+
+from serve_app.description import describe_model
+from serve_app.engine.config import EngineConfig
+from serve_app.errors import SetupError
+from tests.support.models import TINY
+
+
+def describe(folder, config, **settings):
+    (folder / "config.json").write_text(json.dumps(config))
+    return describe_model(EngineConfig(str(folder), **settings))
+
+
+def test_a_language_models_default_end_token_hides_none_of_the_whole_models(tmp_path):
+    config = {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": {}}
+    assert describe(tmp_path, config).card.end_tokens == {1, 106}
+
+
+def test_a_format_is_refused_with_no_weights_at_hand(tmp_path):
+    config = TINY | {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
+    with pytest.raises(SetupError, match="its weights are fp8; use a GPTQ checkpoint"):
+        describe(tmp_path, config)
+
+
+def test_a_draft_computes_as_its_target_does_but_has_no_runner_or_draft_of_its_own(tmp_path):
+    settings = {"quantize": "int4", "runner": "paged", "max_context": 99, "draft": str(tmp_path)}
+    draft = describe(tmp_path, TINY | {"model_type": "llama"}, **settings).draft
+    config = draft.engine_config
+    assert (config.quantize, config.runner, config.draft) == ("int4", None, None)
+    assert draft.card.max_context == 99
