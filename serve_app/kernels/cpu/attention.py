@@ -14,7 +14,7 @@ from serve_app.kernels.cpu import tiles
 from serve_app.kernels.cpu import vector as v
 from serve_app.kernels.cpu.emit import LANES, address
 from serve_app.kernels.cpu.isa import HOST
-from serve_app.kernels.cpu.jit import routine
+from serve_app.kernels.cpu.jit import inlined, routine
 
 PAGE = LANES  # positions
 KEYS, VALUES = 0, 1
@@ -68,7 +68,7 @@ def _narrow(target: NDArray[Any], vector: Any) -> None:
         v.store(target, 0, vector)
 
 
-@routine
+@inlined
 def attend(
     pages: Pages,
     queries: NDArray[np.float32],  # [tokens * group, padded head_dim], scaled; becomes the result

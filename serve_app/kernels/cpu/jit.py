@@ -62,3 +62,11 @@ def routine(function: Function) -> Function:
         [*map(numba.types.unliteral, args)], kws
     )
     return cast(Function, compiled)
+
+
+def inlined(function: Function) -> Function:
+    """As `routine`, for a function that has one caller and calls large ones.
+
+    Numba compiles all that a function calls once more with it, so each level of calls costs time.
+    """
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))

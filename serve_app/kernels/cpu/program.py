@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.kernels.cpu import paged, rowwise
-from serve_app.kernels.cpu.jit import kernel, routine
+from serve_app.kernels.cpu.jit import inlined, kernel, routine
 from serve_app.kernels.cpu.linear import multiply, pack_input, rows_at
 from serve_app.kernels.cpu.paged import Cache, Step
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim, lap
@@ -172,7 +172,7 @@ def _norm_and_rotate(
             rowwise.rotate(vector, values[op.angles :], op.width // 2)
 
 
-@routine
+@inlined
 def _adapt(
     worker: Worker, op: Any, pairs: NDArray[np.void], scratch: Scratch, adapters: Ints, rows: int
 ) -> None:
