@@ -146,6 +146,13 @@ class RequestRecord:
     first_token_at: float | None = None  # on the monotonic clock
     failovers: int = 0
     arrived_at: float = field(default_factory=time.monotonic)
+    reasoning_tokens: int = 0
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.reasoning_tokens
+        )
 
 
 @dataclass(frozen=True)
@@ -172,7 +179,7 @@ class Delta:
     text: str = ""
     tokens: list[ScoredToken] = field(default_factory=list)  # when `logprobs` is set
     finish_reason: FinishReason | None = None
-    usage: Usage = field(default_factory=Usage)  # so far
+    usage: Usage = field(default_factory=Usage)  # of the whole request, so far
     reasoning: str = ""  # comes before `text`, and `calls` after it
     calls: list[CallDelta] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended the answer

@@ -27,7 +27,7 @@ class Visit:
     def __init__(self, gate: "Gate", request_id: str) -> None:
         # The id may be the client's own text.
         self.call = RequestRecord(re.sub(r"[^\w.:/+=@-]", "?", request_id[:160], flags=re.ASCII))
-        self.service, self.limits = gate.service.for_call(self.call), gate.config.limits
+        self.service, self.limits = gate.service.for_request(self.call), gate.config.limits
         self.status: int | None = None  # the first outcome stands; with none, the client left
         self.quiet = False  # not worth a line, if it succeeds
         self._keys = gate.keys

@@ -34,6 +34,12 @@ class Answer:
         self._reasoning_tokens = self._cached_tokens = 0
         self.tokens: list[int] = []
 
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            len(self._job.prompt), len(self.tokens), self._cached_tokens, self._reasoning_tokens
+        )
+
     def resume(self) -> list[int]:
         """The tokens that a new job starts from. With none, it scores the prompt anew."""
         self._prompt_scores.clear()
@@ -64,8 +70,6 @@ class Answer:
             if self._stops.matched in self._request.sampling.stop:
                 delta.stop_string = self._stops.matched
             self._reader.finish(delta)
-        counts = len(self._job.prompt), len(self.tokens), self._cached_tokens
-        delta.usage = Usage(*counts, self._reasoning_tokens)
         return delta
 
     def _echo(self, delta: Delta) -> None:

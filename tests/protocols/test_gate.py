@@ -165,13 +165,14 @@ def test_a_line_has_the_id_and_the_counts_that_the_client_got(server):
     reply = server.post("/v1/chat/completions", ASK | {"n": 2}, headers=WITH_KEY)
     [line], usage = server.lines(1), reply.json()["usage"]
     assert 0 <= line.pop("first_token_s") <= line.pop("total_s")
-    assert line.pop("prompt_tokens") >= usage["prompt_tokens"] > 0
+    assert usage["prompt_tokens"] == len(server.model.jobs[-1].prompt)
     assert line == {
         "id": reply.headers["x-request-id"],
         "route": "POST /v1/chat/completions",
         "status": 200,
         "key": FINGERPRINT,
         "model": "m",
+        "prompt_tokens": usage["prompt_tokens"],
         "cached_tokens": 0,
         "completion_tokens": usage["completion_tokens"],
         "failovers": 0,

@@ -135,7 +135,7 @@ def test_usage_ends_at_the_stop_however_reports_fall(size, tokenizer, vocabulary
         if delta.finish_reason:
             break
     count = len(tokenizer.encode("a b c d", add_special_tokens=False))
-    assert (text, delta.finish_reason, delta.usage.completion_tokens) == ("a b ", "stop", count)
+    assert (text, delta.finish_reason, answer.usage.completion_tokens) == ("a b ", "stop", count)
 
 
 def test_chat_has_the_templates_ids_and_one_bos(tokenizer, encoder):

@@ -23,7 +23,7 @@ class ChatBody(GenerationBody, Conversation):
 
 async def create_chat_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, ChatBody)
-    reply, card = Reply(body, _ChatShape(body.uses_functions)), service.card(body.model)
+    card = service.card(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -36,7 +36,8 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
         skip_special_tokens=body.skip_special_tokens,
         constraint=body.constraint(),
     )
-    return await reply.send(http, [await service.prepare(request)])
+    generation = await service.prepare(request)
+    return await Reply(body, _ChatShape(body.uses_functions), [generation]).send(http)
 
 
 class _ChatShape:

@@ -50,7 +50,7 @@ class CompletionBody(GenerationBody):
 
 async def create_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, CompletionBody)
-    reply, card = Reply(body, _CompletionShape(bool(body.functions))), service.card(body.model)
+    card = service.card(body.model)
     prompts = body.prompt.many or [body.prompt.one]
     limits = visit_of(http.scope).limits
     if len(prompts) * body.n > (most := max(_MAX_CHOICES, limits.prompts, limits.n)):
@@ -66,7 +66,8 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
     options = body.echo, body.skip_special_tokens, body.constraint()
     texts = (Text(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts)
     requests = [Request(card.name, prompt, sampling, *options) for prompt in texts]
-    return await reply.send(http, [await service.prepare(request) for request in requests])
+    generations = [await service.prepare(request) for request in requests]
+    return await Reply(body, _CompletionShape(bool(body.functions)), generations).send(http)
 
 
 class _CompletionShape:

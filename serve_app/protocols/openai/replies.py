@@ -31,85 +31,76 @@ class Shape(Protocol):
 
 
 class Reply:
-    """Make it when the request arrives, since it keeps the time."""
+    """The reply to a chat or completion request, streamed or whole."""
 
-    def __init__(self, body: GenerationBody, shape: Shape) -> None:
-        self._body, self._shape = body, shape
-        self._started, self._first_token_s = time.monotonic(), 0.0
-        self._usages: dict[int, Usage] = {}  # by choice
-        self._prompts: dict[int, tuple[int, Usage]] = {}  # each counts once, as its first choice
-        self._read = self._cached = self._written = 0
-
-    async def send(self, http: HttpRequest, prompts: Sequence[Generation]) -> Response:
-        body, shape = self._body, self._shape
-        generations = [prompt.variant(number) for prompt in prompts for number in range(body.n)]
-        envelope = {
+    def __init__(self, body: GenerationBody, shape: Shape, prompts: Sequence[Generation]) -> None:
+        self._body = body
+        self._shape = shape
+        self._record = prompts[0].record
+        self._generations = [prompt.variant(n) for prompt in prompts for n in range(body.n)]
+        self._envelope = {
             "id": f"{shape.id_prefix}-{uuid.uuid4().hex}",
             "object": shape.chunk_object if body.stream else shape.whole_object,
             "created": int(time.time()),
             "model": prompts[0].request.model,
         }
-        if body.stream:
-            events = self._events(generations, envelope)
-            return EventStream(events, lambda error: event(error_body(error)))
-        return JSONResponse(envelope | await while_connected(http, self._whole(generations)))
 
-    async def _whole(self, generations: Sequence[Generation]) -> Json:
-        answers = [Delta() for _ in generations]
-        async for index, delta in interleave(generations):
-            self._note(index, delta)
+    async def send(self, http: HttpRequest) -> Response:
+        if self._body.stream:
+            return EventStream(self._events(), lambda error: event(error_body(error)))
+        return JSONResponse(await while_connected(http, self._whole()))
+
+    async def _whole(self) -> Json:
+        answers = [Delta() for _ in self._generations]
+        async for index, delta in interleave(self._generations):
             answers[index].extend(delta)
         choices = [{"index": i, **self._shape.whole(answer)} for i, answer in enumerate(answers)]
-        return {"choices": choices, "usage": self._usage(), **self._timing()}
+        return self._object(choices, self._record.usage) | self._timing()
 
-    async def _events(
-        self, generations: Sequence[Generation], envelope: Json
-    ) -> AsyncGenerator[str]:
-        options, unfinished = self._body.stream_options, len(generations)
-        async with aclosing(interleave(generations)) as deltas:
+    async def _events(self) -> AsyncGenerator[str]:
+        continuous = self._body.stream_options.continuous_usage_stats
+        unfinished = len(self._generations)
+        begun: set[int] = set()
+        async with aclosing(interleave(self._generations)) as deltas:
             async for index, delta in deltas:
-                choice = {"index": index, **self._shape.chunk(delta, index not in self._usages)}
-                self._note(index, delta)
+                choice = {"index": index, **self._shape.chunk(delta, first=index not in begun)}
+                begun.add(index)
                 unfinished -= delta.finish_reason is not None
-                counts = options.continuous_usage_stats or not (unfinished or options.include_usage)
-                chunk = envelope | {"choices": [choice], "usage": self._usage() if counts else None}
                 if unfinished:
-                    yield event(chunk)
-                    continue
-                ending = event(chunk | self._timing())
-                if options.include_usage:
-                    ending += event(envelope | {"choices": [], "usage": self._usage()})
-                yield f"{ending}data: [DONE]\n\n"
+                    yield event(self._object([choice], delta.usage if continuous else None))
+                else:
+                    yield self._last_events(choice)
 
-    def _note(self, index: int, delta: Delta) -> None:
-        self._first_token_s = self._first_token_s or time.monotonic() - self._started
-        prompt, usage = index // self._body.n, delta.usage
-        self._written += (
-            usage.completion_tokens - self._usages.get(index, Usage()).completion_tokens
-        )
-        self._usages[index] = usage
-        first, counted = self._prompts.get(prompt, (index, Usage()))
-        if index <= first:
-            self._read += usage.prompt_tokens - counted.prompt_tokens
-            self._cached += usage.cached_tokens - counted.cached_tokens
-            self._prompts[prompt] = index, usage
+    def _last_events(self, choice: Json) -> str:
+        options = self._body.stream_options
+        usage = self._record.usage
+        beside_choice = options.continuous_usage_stats or not options.include_usage
+        events = event(self._object([choice], usage if beside_choice else None) | self._timing())
+        if options.include_usage:
+            events += event(self._object([], usage))
+        return f"{events}data: [DONE]\n\n"
 
-    def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._read,
-            "completion_tokens": self._written,
-            "total_tokens": self._read + self._written,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
-        }
+    def _object(self, choices: list[Json], usage: Usage | None) -> Json:
+        return self._envelope | {"choices": choices, "usage": usage and _usage(usage)}
 
     def _timing(self) -> Json:
-        usage = self._usage()
+        record = self._record
+        now = time.monotonic()
         return {
-            "response_time": self._first_token_s,
-            "finish_time": time.monotonic() - self._started,
-            "output_token": usage["completion_tokens"],
-            "input_tokens": usage["prompt_tokens"],
+            "response_time": (record.first_token_at or now) - record.arrived_at,
+            "finish_time": now - record.arrived_at,
+            "output_token": record.completion_tokens,
+            "input_tokens": record.prompt_tokens,
         }
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
 
 
 def token_text(piece: bytes) -> str:

@@ -1,25 +1,22 @@
-"""One generation, end to end, for any protocol."""
+"""From a protocol's request to a generation that is ready to run."""
 
 import asyncio
 import copy
 import secrets
-import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from serve_app.errors import RequestError, UnknownModelError, context_overflow
 from serve_app.routing.failover import Failover, Replicas
-from serve_app.text.answer import Answer
+from serve_app.service.generation import Generation
+from serve_app.service.usage import UsageCounter
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import (
     Chat,
     Constraint,
-    Delta,
     Encoded,
     Job,
-    Markup,
     ModelCard,
     Prompt,
     Request,
@@ -30,6 +27,8 @@ from serve_app.types import (
 
 
 class Tokenizers(Protocol):
+    """The tokenizers of all models, wherever they run."""
+
     async def encode(
         self, model: str, prompt: Prompt, constraint: Constraint | None
     ) -> Encoded: ...
@@ -41,77 +40,23 @@ class Tokenizers(Protocol):
     async def vocabulary(self, model: str) -> Vocabulary: ...
 
 
-@dataclass(frozen=True)
-class Generation:
-    """A request that has passed every check, and has not started."""
-
-    request: Request
-    job: Job
-    vocabulary: Vocabulary
-    markup: Markup
-    failover: Failover
-    call: RequestRecord
-
-    @property
-    def replicas(self) -> Replicas:
-        return self.failover.replicas
-
-    async def deltas(self) -> AsyncGenerator[Delta]:
-        """Run it. Closing the generator frees the sequence in its replica."""
-        answer = Answer(self.request, self.job, self.vocabulary, self.markup)
-        async with aclosing(self.failover.reports(self.job, answer.resume, self.call)) as reports:
-            async for progress in reports:
-                if progress.error:
-                    raise progress.error
-                before = len(answer.tokens)
-                delta = answer.advance(progress)
-                self._count(delta, before)
-                if delta.finish_reason:
-                    break
-                if delta.has_content:
-                    yield delta
-        yield delta
-
-    def _count(self, delta: Delta, before: int) -> None:
-        call, usage = self.call, delta.usage
-        call.completion_tokens += usage.completion_tokens - before
-        if not before and (usage.completion_tokens or delta.finish_reason):
-            call.prompt_tokens += usage.prompt_tokens
-            call.cached_tokens += usage.cached_tokens
-            call.first_token_at = call.first_token_at or time.monotonic()
-
-    def limited(self, max_tokens: int) -> "Generation":
-        """For limits that depend on the prompt's length."""
-        limit = min(max_tokens, self.job.sampling.max_tokens or max_tokens)
-        return self._with(max_tokens=limit)
-
-    def without_end(self, tokens: int) -> "Generation":
-        """Ban end tokens for so long. Unlike `min_tokens`, this lets stop strings stop."""
-        return self._with(min_tokens=tokens)
-
-    def variant(self, number: int) -> "Generation":
-        """Another answer to the same request; number 0 is this one."""
-        return self._with(seed=(self.job.sampling.seed or 0) + (number << 40))
-
-    def _with(self, **sampling: Any) -> "Generation":
-        return replace(self, job=replace(self.job, sampling=replace(self.job.sampling, **sampling)))
-
-
 class Service:
+    """The models that are served, as the protocols see them."""
+
     def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
         self._models = {model.card.name: Failover(model) for model in models}
         self.tokenizers = tokenizers
-        self._call = RequestRecord("")
+        self._record = RequestRecord("")
         self.cards = {
             name: replace(model.card, name=name)
             for model in models
             for name in (model.card.name, *model.card.adapters)
         }
 
-    def for_call(self, call: RequestRecord) -> "Service":
-        """The same service, with all that it does counted to `call`."""
+    def for_request(self, record: RequestRecord) -> "Service":
+        """The same service, with all that it does counted to `record`."""
         bound = copy.copy(self)
-        bound._call = call
+        bound._record = record
         return bound
 
     def card(self, name: str | None) -> ModelCard:
@@ -131,7 +76,7 @@ class Service:
     async def prepare(self, request: Request) -> Generation:
         """Tokenize and check a request, so that nothing is refused once a stream has begun."""
         card, sampling = self.card(request.model), request.sampling
-        self._call.model = card.name
+        self._record.model = card.name
         check_ids(sampling.logit_bias, card, "logit_bias")
         check_ids(sampling.stop_token_ids, card, "stop_token_ids")
         if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
@@ -145,11 +90,12 @@ class Service:
             media=prompt.media,
             encoder_decoder=card.encoder_decoder,
             grammar=prompt.grammar,
-            tenant=self._call.key,
+            tenant=self._record.key,
             task="score" if sampling.max_tokens == 0 else "generate",
         )
         failover = self._models[card.base]
-        return Generation(request, job, vocabulary, prompt.markup, failover, self._call)
+        counter = UsageCounter(self._record)
+        return Generation(request, job, vocabulary, prompt.markup, failover, counter)
 
     async def _encode(self, request: Request, card: ModelCard) -> Encoded:
         prompt = request.prompt
