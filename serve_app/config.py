@@ -51,6 +51,8 @@ def unknown_key(key: object, known: list[str]) -> ValueError:
 
 
 class Section(BaseModel):
+    """A mapping in the config. An unknown key is an error, and a blank value is the default."""
+
     model_config = ConfigDict(
         frozen=True, allow_inf_nan=False, str_strip_whitespace=True, coerce_numbers_to_str=True
     )
@@ -67,6 +69,8 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
+    """One entry of `models`."""
+
     source: str = Field(min_length=1)
     name: str = Field(default_factory=lambda data: data.get("source", ""), min_length=1)
     revision: str | None = None
@@ -115,6 +119,8 @@ class ModelConfig(Section):
 
 
 class Limits(Section):
+    """Sizes and times beyond which a request is refused or given up."""
+
     body_bytes: PositiveInt = 16 << 20
     frame_characters: PositiveInt = 2 << 20
     json_depth: int = Field(default=MAX_JSON_DEPTH, ge=8, le=MAX_JSON_DEPTH)
@@ -132,6 +138,8 @@ class Limits(Section):
 
 
 class Config(Section):
+    """The whole `args` block."""
+
     models: list[ModelConfig] = Field(min_length=1)
     runners: dict[str, str] = {}
     api_keys_file: str | None = Field(default=None, min_length=1)

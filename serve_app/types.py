@@ -17,6 +17,8 @@ Task: TypeAlias = Literal["generate", "score"]  # continue a prompt, or only com
 
 @dataclass(frozen=True)
 class ModelCard:
+    """What the ingress knows of a model, or of one of its adapters."""
+
     name: str
     base: str  # the model that serves it: itself, unless it is an adapter
     max_context: int
@@ -29,6 +31,8 @@ class ModelCard:
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How tokens are drawn, and when an answer ends."""
+
     max_tokens: int | None = None  # None is the rest of the context
     min_tokens: int = 0
     temperature: float = 1.0
@@ -49,6 +53,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Mapping[str, Any] | None = None  # a JSON schema
@@ -57,6 +63,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Tools:
+    """The tools of a chat, and whether the model has to call one."""
+
     offered: Sequence[Tool]
     choice: Literal["auto", "none", "required"] = "auto"
     only: str | None = None  # with "required": the one to call
@@ -80,6 +88,8 @@ class Chat:
 
 @dataclass(frozen=True)
 class Text:
+    """A prompt that is plain text."""
+
     text: str
     add_special_tokens: bool = True
     keep_last: int | None = None  # cut from the left to this many tokens, rather than refuse
@@ -90,6 +100,8 @@ Prompt: TypeAlias = Text | list[int] | Chat
 
 @dataclass(frozen=True)
 class Constraint:
+    """A form that the answer must have."""
+
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     field: str  # what the client called it
@@ -108,6 +120,8 @@ class Markup:
 
 @dataclass(frozen=True)
 class Encoded:
+    """A prompt as the tokenizer prepared it."""
+
     tokens: Sequence[int]
     media: Mapping[str, Any] = field(default_factory=dict)  # the processor's arrays for images
     stop: Sequence[str] = ()  # where a turn ends, if the model has no token for that
@@ -117,6 +131,8 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Request:
+    """What a protocol asks of the service: answers to one prompt."""
+
     model: str
     prompt: Prompt
     sampling: SamplingParams
@@ -127,6 +143,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Usage:
+    """Counts of tokens. Cached ones are among the prompt's, reasoning among the completion's."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
@@ -157,6 +175,8 @@ class RequestRecord:
 
 @dataclass(frozen=True)
 class ScoredToken:
+    """A token with its log-probability, and those of the likeliest in its place."""
+
     piece: bytes
     offset: int  # of its first character in the answer's text
     logprob: float | None  # None for a prompt's first token
@@ -197,7 +217,8 @@ class Delta:
                 self.calls[-1].arguments += call.arguments
             else:
                 self.calls.append(replace(call))
-        self.finish_reason, self.usage = later.finish_reason, later.usage
+        self.finish_reason = later.finish_reason
+        self.usage = later.usage
         self.stop_string = later.stop_string
 
 

@@ -21,19 +21,20 @@ CLIENT_LEFT = 499
 _log = logging.getLogger("ray.serve")
 
 
-class Visit:
-    """One request, as its handler sees it."""
+class RequestContext:
+    """One request as its handler sees it: its record, its limits and its outcome."""
 
     def __init__(self, gate: "Gate", request_id: str) -> None:
         # The id may be the client's own text.
-        self.call = RequestRecord(re.sub(r"[^\w.:/+=@-]", "?", request_id[:160], flags=re.ASCII))
-        self.service, self.limits = gate.service.for_request(self.call), gate.config.limits
+        self.record = RequestRecord(re.sub(r"[^\w.:/+=@-]", "?", request_id[:160], flags=re.ASCII))
+        self.service = gate.service.for_request(self.record)
+        self.limits = gate.config.limits
         self.status: int | None = None  # the first outcome stands; with none, the client left
         self.quiet = False  # not worth a line, if it succeeds
         self._keys = gate.keys
 
     def admit(self, offered_keys: Iterable[str]) -> None:
-        self.call.key = self._keys.identify(offered_keys)
+        self.record.key = self._keys.identify(offered_keys)
 
     def end(self, status: int = 200) -> None:
         self.status = self.status or status
@@ -46,24 +47,28 @@ class Visit:
 
 
 class Gate:
+    """Opens a context for each request, and reports its end to the log and the metrics."""
+
     def __init__(
         self, service: Service, config: Config, on_finished: OnFinished | None = None
     ) -> None:
-        self.service, self.config, self.keys = service, config, ApiKeys(config)
+        self.service = service
+        self.config = config
+        self.keys = ApiKeys(config)
         self._on_finished = on_finished
 
     @contextmanager
-    def visit(self, request_id: str, route: str) -> Iterator[Visit]:
-        visit = Visit(self, request_id)
+    def request(self, request_id: str, route: str) -> Iterator[RequestContext]:
+        context = RequestContext(self, request_id)
         try:
-            yield visit
+            yield context
         finally:
-            status = visit.status or CLIENT_LEFT
-            if status >= 400 or not visit.quiet:
+            status = context.status or CLIENT_LEFT
+            if status >= 400 or not context.quiet:
                 # Outside the request's context, where Ray would print the client's id as it came.
-                contextvars.Context().run(_log.info, _line(visit.call, route, status))
+                contextvars.Context().run(_log.info, _line(context.record, route, status))
                 if self._on_finished:
-                    self._on_finished(visit.call, status)
+                    self._on_finished(context.record, status)
 
 
 def new_id() -> str:
@@ -76,20 +81,20 @@ def keys_in(headers: Mapping[str, str]) -> list[str]:
     return [bearer, headers.get("x-api-key", "")]
 
 
-def _line(call: RequestRecord, route: str, status: int) -> str:
+def _line(record: RequestRecord, route: str, status: int) -> str:
     """With no error message, since one may quote the request."""
-    first = call.first_token_at
+    first = record.first_token_at
     fields = {
-        "id": call.id,
+        "id": record.id,
         "route": route[:200],
         "status": status,
-        "key": call.key,
-        "model": call.model,
-        "prompt_tokens": call.prompt_tokens,
-        "cached_tokens": call.cached_tokens,
-        "completion_tokens": call.completion_tokens,
-        "failovers": call.failovers,
-        "first_token_s": first and round(first - call.arrived_at, 3),
-        "total_s": round(time.monotonic() - call.arrived_at, 3),
+        "key": record.key,
+        "model": record.model,
+        "prompt_tokens": record.prompt_tokens,
+        "cached_tokens": record.cached_tokens,
+        "completion_tokens": record.completion_tokens,
+        "failovers": record.failovers,
+        "first_token_s": first and round(first - record.arrived_at, 3),
+        "total_s": round(time.monotonic() - record.arrived_at, 3),
     }
     return f"request {json.dumps(fields)}"

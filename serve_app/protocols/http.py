@@ -11,24 +11,24 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from serve_app.config import Limits
 from serve_app.errors import RequestError, TooLargeError
-from serve_app.protocols.gate import CLIENT_LEFT, Visit
+from serve_app.protocols.gate import CLIENT_LEFT, RequestContext
 from serve_app.protocols.limits import check_counts, check_depth, parse_aside
-from serve_app.protocols.wire import Schema, validate
+from serve_app.protocols.wire import Json, Schema, validate
 
 Result = TypeVar("Result")
 
-VISIT = "tokenray.visit"  # its key in an ASGI scope
+CONTEXT_KEY = "tokenray.context"  # in an ASGI scope
 KEEP_ALIVE_S = 10.0
 
 
-def visit_of(scope: Scope) -> Visit:
-    visit: Visit = scope[VISIT]
-    return visit
+def context_of(scope: Scope) -> RequestContext:
+    context: RequestContext = scope[CONTEXT_KEY]
+    return context
 
 
 def route_of(scope: Scope) -> str:
@@ -39,7 +39,8 @@ def route_of(scope: Scope) -> str:
 
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
     """Parse a JSON body whatever its Content-Type says: `curl -d` calls it a form."""
-    raw, limits = bytearray(), visit_of(request.scope).limits
+    raw = bytearray()
+    limits = context_of(request.scope).limits
     too_large = f"The request body is larger than {limits.body_bytes} bytes."
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise TooLargeError(too_large)
@@ -63,6 +64,15 @@ def _parse(raw: bytearray, schema: type[Schema], limits: Limits) -> Schema:
         raise RequestError("The request body must be a JSON object.")
     check_depth(data, limits)
     return validate(schema, data, limits)
+
+
+def error_response(problem: RequestError, body: Json) -> Response:
+    response = JSONResponse(body, problem.status)
+    if problem.status in (429, 503):
+        response.headers["Retry-After"] = str(problem.retry_after_s)
+    if problem.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 def event(data: Any, name: str | None = None) -> str:
@@ -96,30 +106,35 @@ async def running(work: Coroutine[Any, Any, Result]) -> AsyncIterator[asyncio.Ta
 
 
 class EventStream(Response):
-    """Headers wait for the first event, so that an early failure is still a plain HTTP error."""
+    """A response of server-sent events.
+
+    Headers wait for the first event, so that an early failure is still a plain HTTP error.
+    """
 
     def __init__(
         self, events: AsyncGenerator[str], on_error: Callable[[RequestError], str]
     ) -> None:
-        self.status_code, self.background = 200, None
+        self.status_code = 200
+        self.background = None
         self.media_type = "text/event-stream"
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        self._events, self._on_error = events, on_error
+        self._events = events
+        self._on_error = on_error
         self._started = False
         self._written_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = visit_of(scope)
+        context = context_of(scope)
         async with running(self._keep_alive(send)):
             try:
-                await while_connected(Request(scope, receive), self._pump(send, visit))
+                await while_connected(Request(scope, receive), self._pump(send, context))
             except ClientDisconnect:
                 if not self._started:
                     raise
-                visit.end(CLIENT_LEFT)
+                context.end(CLIENT_LEFT)
         await send({"type": "http.response.body"})
 
-    async def _pump(self, send: Send, visit: Visit) -> None:
+    async def _pump(self, send: Send, context: RequestContext) -> None:
         try:
             async with aclosing(self._events):
                 async for text in self._events:
@@ -127,7 +142,7 @@ class EventStream(Response):
         except Exception as error:
             if not self._started:
                 raise
-            await self._write(send, self._on_error(visit.fail(error)))
+            await self._write(send, self._on_error(context.fail(error)))
 
     async def _keep_alive(self, send: Send) -> None:
         while True:

@@ -53,7 +53,10 @@ Stops = Annotated[
 
 
 class Wire(BaseModel):
-    """Types are checked strictly, unknown fields are ignored, and null means unset."""
+    """A part of a request, as it comes over the wire.
+
+    Types are checked strictly, unknown fields are ignored, and null means unset.
+    """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 

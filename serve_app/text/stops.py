@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 
 class StopFilter:
+    """Passes text on up to a stop string, and holds back what may be the start of one."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         # Where in the held text each could still start. No earlier place is tried again.
         self._starts = {stop: 0 for stop in stops if stop}

@@ -13,6 +13,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class VocabularyData(NamedTuple):
+    """A vocabulary in a form that can be sent to another process."""
+
     # A `tokenizers` tokenizer as JSON; or, from a tokenizer written in Python, each token's bytes.
     tokens: str | list[bytes]
     special: frozenset[int]
@@ -30,9 +32,12 @@ _ALPHABET = _byte_level_alphabet()
 
 
 class Vocabulary:
+    """Turns token ids into text and bytes."""
+
     def __init__(self, data: VocabularyData) -> None:
         self.added: dict[str, int] = {}  # tokens that were added whole, by their text
-        self.special, self.end_token = data.special, data.end_token
+        self.special = data.special
+        self.end_token = data.end_token
         self._pieces = data.tokens if isinstance(data.tokens, list) else None
         if isinstance(data.tokens, str):
             self._tokenizer = Tokenizer.from_str(data.tokens)
@@ -81,6 +86,8 @@ def grammar_tokenizer(data: VocabularyData, size: int) -> LLTokenizer:
 
 @dataclass
 class _Pieces:
+    """Each token's bytes, in the shape of tokenizer that llguidance wraps."""
+
     tokens: list[bytes]
     eos_token_id: int
     bos_token_id: None = None

@@ -46,7 +46,7 @@ def server(running, file):
     def lines(count):
         wait_for(lambda: len(running.finished) >= count)
         found = [json.loads(text[8:]) for text in logged if text.startswith("request ")]
-        endings = [(call.id, status) for call, status in running.finished]
+        endings = [(record.id, status) for record, status in running.finished]
         assert [(line["id"], line["status"]) for line in found] == endings
         assert len(found) == count
         return found

@@ -5,7 +5,7 @@ import pytest
 from serve_app.config import Config
 from serve_app.errors import UnavailableError
 from serve_app.protocols import http
-from serve_app.protocols.gate import Gate, Visit
+from serve_app.protocols.gate import Gate, RequestContext
 from serve_app.service import Service
 
 
@@ -18,7 +18,7 @@ def respond(events):
 
     response = http.EventStream(events(sent), lambda error: f"error: {error}")
     gate = Gate(Service([], None), Config(models=[{"source": "unused"}]))
-    scope = {"type": "http", http.VISIT: Visit(gate, "id")}
+    scope = {"type": "http", http.CONTEXT_KEY: RequestContext(gate, "id")}
     asyncio.run(asyncio.wait_for(response(scope, asyncio.Event().wait, send), 30))
     assert [message["type"] for message in sent].count("http.response.start") == 1
     return [message.get("body", b"") for message in sent[1:]]

@@ -109,7 +109,7 @@ def test_over_grpc(server):
     ):
         server.finished.clear()
         server.jina({"message": [TURN]} | change, request_id="grpc")
-        assert [ending for call, ending in server.finished if call.id == "grpc"] == [status]
+        assert [ending for record, ending in server.finished if record.id == "grpc"] == [status]
 
 
 def test_images_and_pixels(tmp_path):

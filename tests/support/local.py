@@ -98,7 +98,7 @@ def _jina(gate, document, **metadata):
 
 @contextmanager
 def serving(spec, model, **settings):
-    """The clients have `finished`, a list of (call, status), and `jina`, which calls stream_doc."""
+    """The clients have `finished`, a list of (record, status), and `jina`, to call stream_doc."""
     config, clients = Config(models=[spec.config], **settings), Clients(free_port())
     clients.finished = []
     service = Service([model], LocalTokenizers(spec))

@@ -9,11 +9,11 @@ from starlette.responses import Response
 
 from serve_app.errors import RequestError
 from serve_app.protocols.anthropic.request import CountBody, MessagesBody
-from serve_app.protocols.blocks import Block, Change, narrate
 from serve_app.protocols.http import read_body
+from serve_app.protocols.output_items import OutputItem, reply_in_items
 from serve_app.protocols.wire import Json
 from serve_app.service import Service
-from serve_app.types import Usage
+from serve_app.types import Delta, Usage
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -32,9 +32,8 @@ _DELTAS = {
 async def create_message(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, MessagesBody)
     request = body.request(service.card(body.model))
-    return await narrate(
-        http, await service.prepare(request), _Narrator(request.model), body.stream
-    )
+    generation = await service.prepare(request)
+    return await reply_in_items(http, generation, _MessageEncoder(request.model), body.stream)
 
 
 async def count_tokens(service: Service, http: HttpRequest) -> Json:
@@ -51,7 +50,9 @@ def error_body(error: RequestError) -> Json:
     }
 
 
-class _Narrator:
+class _MessageEncoder:
+    """Writes an answer as the events of one message."""
+
     def __init__(self, model: str) -> None:
         self._id = uuid.uuid4().hex[:24]
         self.whole: Json = {
@@ -64,45 +65,45 @@ class _Narrator:
             "stop_sequence": None,
         }
 
-    def error_event(self, error: RequestError) -> Json:
-        return error_body(error)
+    def begin(self, first: Delta) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.whole | {"usage": _usage(first.usage)}}
 
-    def events(self, change: Change) -> Iterator[Json]:
-        block, last, index = change.block, change.delta, {"index": change.block.index}
-        if change.kind == "begin":
-            yield {"type": "message_start", "message": self.whole | {"usage": _usage(last.usage)}}
-        elif change.kind == "open":
-            yield {"type": "content_block_start", **index, "content_block": self._content(block)}
-        elif change.kind == "grow":
-            kind, field = _DELTAS[block.kind]
-            yield {
-                "type": "content_block_delta",
-                **index,
-                "delta": {"type": kind, field: change.text},
-            }
-        elif change.kind == "close":
-            self.whole["content"].append(self._content(block))
-            yield {"type": "content_block_stop", **index}
-        else:
-            reason = (
-                "stop_sequence" if last.stop_string else _STOP_REASONS[last.finish_reason or "stop"]
-            )
-            ending = {"stop_reason": reason, "stop_sequence": last.stop_string}
-            self.whole |= {**ending, "usage": _usage(last.usage)}
-            yield {"type": "message_delta", "delta": ending, "usage": self.whole["usage"]}
-            yield {"type": "message_stop"}
+    def open(self, item: OutputItem) -> Iterator[Json]:
+        block = self._content(item)
+        yield {"type": "content_block_start", "index": item.index, "content_block": block}
 
-    def _content(self, block: Block) -> Json:
-        if block.kind == "text":
-            return {"type": "text", "text": block.text}
-        if block.kind == "reasoning":
-            return {"type": "thinking", "thinking": block.text, "signature": ""}
+    def grow(self, item: OutputItem, text: str) -> Iterator[Json]:
+        kind, field = _DELTAS[item.kind]
+        delta = {"type": kind, field: text}
+        yield {"type": "content_block_delta", "index": item.index, "delta": delta}
+
+    def close(self, item: OutputItem) -> Iterator[Json]:
+        self.whole["content"].append(self._content(item))
+        yield {"type": "content_block_stop", "index": item.index}
+
+    def end(self, last: Delta) -> Iterator[Json]:
+        reason = (
+            "stop_sequence" if last.stop_string else _STOP_REASONS[last.finish_reason or "stop"]
+        )
+        ending = {"stop_reason": reason, "stop_sequence": last.stop_string}
+        self.whole |= {**ending, "usage": _usage(last.usage)}
+        yield {"type": "message_delta", "delta": ending, "usage": self.whole["usage"]}
+        yield {"type": "message_stop"}
+
+    def fail(self, error: RequestError) -> Iterator[Json]:
+        yield error_body(error)
+
+    def _content(self, item: OutputItem) -> Json:
+        if item.kind == "text":
+            return {"type": "text", "text": item.text}
+        if item.kind == "reasoning":
+            return {"type": "thinking", "thinking": item.text, "signature": ""}
         try:
-            arguments = from_json(block.text, allow_inf_nan=False, allow_partial=True)
+            arguments = from_json(item.text, allow_inf_nan=False, allow_partial=True)
         except ValueError:  # none yet, or a free call that is not JSON
             arguments = {}
-        call_id = f"toolu_{self._id}{block.index}"
-        return {"type": "tool_use", "id": call_id, "name": block.name, "input": arguments}
+        call_id = f"toolu_{self._id}{item.index}"
+        return {"type": "tool_use", "id": call_id, "name": item.name, "input": arguments}
 
 
 def _usage(usage: Usage) -> Json:

@@ -21,6 +21,8 @@ _DEFAULT_MAX_TOKENS = 512
 
 
 class _GenerationConfig(Wire):
+    """A document's `gen_conf`, whose fields are named as in transformers."""
+
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **dict.fromkeys(["num_beams", "num_return_sequences", "typical_p", "guidance_scale"], (1,)),
         **dict.fromkeys(["no_repeat_ngram_size", "penalty_alpha", "min_length"], (0,)),
@@ -48,6 +50,8 @@ class _GenerationConfig(Wire):
 
 
 class _Document(Wire):
+    """A chat request, as Jina's client sends it."""
+
     message: wire.Messages[Message]
     gen_conf: _GenerationConfig = _GenerationConfig.model_construct()
 
@@ -55,27 +59,28 @@ class _Document(Wire):
 async def stream_doc(
     gate: Gate, frame: Frame, metadata: Mapping[str, str]
 ) -> AsyncGenerator[Frame]:
-    with gate.visit(metadata.get("request_id") or new_id(), "gRPC stream_doc") as visit:
-        request_id, size = "", len(frame.data)
+    with gate.request(metadata.get("request_id") or new_id(), "gRPC stream_doc") as context:
+        request_id = ""
+        size = len(frame.data)
         try:
-            request_id, endpoint, data = await parse_aside(size, read, frame, visit.limits)
+            request_id, endpoint, data = await parse_aside(size, read, frame, context.limits)
             conf = data.get("gen_conf")  # Jina's own client sends no metadata
             key = conf.get("api_key") if isinstance(conf, dict) else None
-            visit.admit([*keys_in(metadata), key if isinstance(key, str) else ""])
+            context.admit([*keys_in(metadata), key if isinstance(key, str) else ""])
             if endpoint not in ("/chat", "/stream"):
                 problem = f"There is no endpoint {endpoint[:200]!r}; use /chat or /stream."
                 raise RequestError(problem)
-            check_depth(data, visit.limits)
-            document = await parse_aside(size, wire.validate, _Document, data, visit.limits)
-            async with aclosing(texts_so_far(await _prepare(visit.service, document))) as texts:
+            check_depth(data, context.limits)
+            document = await parse_aside(size, wire.validate, _Document, data, context.limits)
+            async with aclosing(texts_so_far(await _prepare(context.service, document))) as texts:
                 async for text in texts:
                     if endpoint == "/stream":
                         yield text_reply(request_id, text)
             if endpoint == "/chat":
                 yield text_reply(request_id, text)
-            visit.end()
+            context.end()
         except Exception as error:
-            yield error_reply(request_id, visit.fail(error))
+            yield error_reply(request_id, context.fail(error))
 
 
 async def _prepare(service: Service, document: _Document) -> Generation:
@@ -85,15 +90,14 @@ async def _prepare(service: Service, document: _Document) -> Generation:
     limit = _DEFAULT_MAX_TOKENS if conf.max_new_tokens is None else conf.max_new_tokens
     usual = card.sampling_defaults.get("temperature") or 1.0  # a greedy model's is 0
     temperature = usual if conf.temperature is None else conf.temperature
+    ends = conf.eos_token_id
     sampling = wire.sampling(
         card,
         **conf.model_dump(include={"top_p", "top_k", "min_p", "repetition_penalty"}),
         max_tokens=None if by_length else limit,
         temperature=temperature if conf.do_sample else 0,
         stop=conf.stop_strings,
-        stop_token_ids=[conf.eos_token_id]
-        if isinstance(conf.eos_token_id, int)
-        else conf.eos_token_id,
+        stop_token_ids=[ends] if isinstance(ends, int) else ends,
     )
     chat = Chat([message.for_chat() for message in document.message])
     generation = await service.prepare(Request(card.name, chat, sampling))

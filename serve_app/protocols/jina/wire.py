@@ -32,15 +32,14 @@ _SCHEMA: dict[str, dict[str, tuple[int, Any]]] = {
 
 
 def _request_class() -> Any:
-    kinds, file = (
-        descriptor_pb2.FieldDescriptorProto,
-        descriptor_pb2.FileDescriptorProto(name="jina"),
-    )
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="jina")
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
         for field, (number, kind) in fields.items():
             label = kinds.LABEL_REPEATED if isinstance(kind, list) else kinds.LABEL_OPTIONAL
-            added, kind = message.field.add(name=field, number=number, label=label), "".join(kind)
+            added = message.field.add(name=field, number=number, label=label)
+            kind = kind[0] if isinstance(kind, list) else kind
             if kind in _SCHEMA:
                 added.type, added.type_name = kinds.TYPE_MESSAGE, kind
             else:

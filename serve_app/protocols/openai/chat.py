@@ -16,6 +16,8 @@ from serve_app.types import CallDelta, Delta, Request
 
 
 class ChatBody(GenerationBody, Conversation):
+    """The body of a chat request."""
+
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -41,7 +43,11 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
 
 
 class _ChatShape:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """How a chat reply spells a choice."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, uses_functions: bool) -> None:
         self._uses_functions = uses_functions

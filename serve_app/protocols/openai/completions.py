@@ -7,7 +7,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from serve_app.errors import RequestError
-from serve_app.protocols.http import read_body, visit_of
+from serve_app.protocols.http import context_of, read_body
 from serve_app.protocols.limits import AtMost
 from serve_app.protocols.openai.replies import Reply, token_bytes, token_text
 from serve_app.protocols.openai.schema import GenerationBody, TopLogprobs
@@ -16,7 +16,8 @@ from serve_app.service import Service
 from serve_app.text.tools.react import OBSERVATION
 from serve_app.types import Delta, Request, ScoredToken, Text
 
-_DEFAULT_MAX_TOKENS, _MAX_CHOICES = 256, 2048
+_DEFAULT_MAX_TOKENS = 256
+_MAX_CHOICES = 2048
 
 
 def _as_prompts(value: Any) -> Any:
@@ -34,11 +35,15 @@ ManyPrompts = Annotated[Items[OnePrompt], Field(min_length=1), BeforeValidator(A
 
 
 class _Prompts(Wire):
+    """One prompt or several, told apart first so that an error names the right place."""
+
     one: OnePrompt = Field("", alias="<one>")
     many: ManyPrompts = Field([], alias="<many>")
 
 
 class CompletionBody(GenerationBody):
+    """The body of a completion request."""
+
     prompt: Annotated[
         _Prompts, BeforeValidator(_as_prompts, json_schema_input_type=OnePrompt | ManyPrompts)
     ]
@@ -52,7 +57,7 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, CompletionBody)
     card = service.card(body.model)
     prompts = body.prompt.many or [body.prompt.one]
-    limits = visit_of(http.scope).limits
+    limits = context_of(http.scope).limits
     if len(prompts) * body.n > (most := max(_MAX_CHOICES, limits.prompts, limits.n)):
         raise RequestError(f"'prompt' and 'n' ask for more than {most} answers.", "prompt")
     default_limit = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
@@ -71,7 +76,11 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
 
 
 class _CompletionShape:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    """How a completion reply spells a choice."""
+
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, has_functions: bool) -> None:
         self._has_functions = has_functions

@@ -19,15 +19,21 @@ TopLogprobs = Annotated[int, Field(ge=0, le=20), Whole]
 
 
 class StreamOptions(Wire):
+    """Where a stream reports usage."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class NamedSchema(Wire):
+    """A JSON schema, in the object that OpenAI wraps it in."""
+
     json_schema: Json = Field({}, alias="schema")
 
 
 class ResponseFormat(Wire):
+    """OpenAI's way to ask for JSON."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -42,6 +48,8 @@ class ResponseFormat(Wire):
 
 
 class StructuredOutputs(Wire):
+    """vLLM's way to constrain an answer."""
+
     schema_: Json | JsonText[Json] | None = Field(None, alias="json")
     regex: str | None = None
     choice: Choices | None = None
@@ -49,6 +57,8 @@ class StructuredOutputs(Wire):
 
 
 class GenerationBody(Wire):
+    """The fields that the bodies of chat and completion requests share."""
+
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "suffix": ("",),
         "audio": (),
@@ -117,6 +127,6 @@ class GenerationBody(Wire):
         ]
         given = [constraint for constraint in asked if constraint and constraint.value is not None]
         if len(given) > 1:
-            first, second = given[0].field, given[1].field
+            first, second = (constraint.field for constraint in given[:2])
             raise RequestError(f"'{first}' and '{second}' both constrain the answer.", second)
         return given[0] if given else None

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
-from serve_app.protocols.http import read_body, visit_of
+from serve_app.protocols.http import context_of, read_body
 from serve_app.protocols.openai.conversation import Conversation
 from serve_app.protocols.wire import Items, Json, Wire, validate
 from serve_app.service import Service, check_ids
@@ -13,28 +13,37 @@ from serve_app.types import Text
 
 
 class _Named(Wire, extra="allow"):
+    """Either body of /tokenize, before it is known which."""
+
     model: str | None = None
 
 
 class TextBody(Wire):
+    """A text to tokenize."""
+
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
 
 
 class ConversationBody(Conversation):
+    """A chat to tokenize."""
+
     model: str | None = None
 
 
 class TokensBody(Wire):
+    """Token ids to decode."""
+
     model: str | None = None
     tokens: Items[int] = Field(max_length=1 << 18)
 
 
 async def tokenize(service: Service, http: HttpRequest) -> Json:
     body = await read_body(http, _Named)
-    card, rest = service.card(body.model), body.model_extra or {}
-    limits = visit_of(http.scope).limits
+    card = service.card(body.model)
+    rest = body.model_extra or {}
+    limits = context_of(http.scope).limits
     if "messages" in rest:
         chat = validate(ConversationBody, rest, limits).chat()
         tokens = (await service.tokenizers.encode(card.base, chat, None)).tokens

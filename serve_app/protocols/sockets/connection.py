@@ -10,25 +10,28 @@ from urllib.parse import urlsplit
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from serve_app.errors import RequestError, TooLargeError
-from serve_app.protocols.gate import Gate, Visit, keys_in, new_id
-from serve_app.protocols.http import route_of, running
-from serve_app.protocols.middleware import error_response
+from serve_app.protocols.gate import Gate, RequestContext, keys_in, new_id
+from serve_app.protocols.http import error_response, route_of, running
+from serve_app.protocols.openai.replies import error_body
 from serve_app.protocols.wire import Json
 
 _MAX_WAITING = 256
 _BEARER = "bearer"  # a subprotocol, which the key follows: browsers can set no other header
 
 # Turns a message, or the reason why there is none, into frames. It reports its own errors.
-Responder = Callable[[Visit, str | RequestError], AsyncGenerator[Json]]
+Responder = Callable[[RequestContext, str | RequestError], AsyncGenerator[Json]]
 
 
 class ForbiddenError(RequestError):
+    """The page that opens the WebSocket is from an origin that is not allowed."""
+
     status = 403
 
 
-async def converse(socket: WebSocket, gate: Gate, respond: Responder) -> None:
-    route, keys = f"WS {route_of(socket.scope)}", _offered_keys(socket)
-    with gate.visit(socket.headers.get("x-request-id", "")[:128] or new_id(), route) as opening:
+async def serve_socket(socket: WebSocket, gate: Gate, respond: Responder) -> None:
+    route = f"WS {route_of(socket.scope)}"
+    keys = _offered_keys(socket)
+    with gate.request(socket.headers.get("x-request-id", "")[:128] or new_id(), route) as opening:
         if not await _open(socket, opening, keys, gate.config.allowed_origins):
             return
     waiting: asyncio.Queue[str | RequestError] = asyncio.Queue()
@@ -36,15 +39,15 @@ async def converse(socket: WebSocket, gate: Gate, respond: Responder) -> None:
     async def answer() -> None:
         for number in itertools.count(1):
             message = await waiting.get()
-            with gate.visit(f"{opening.call.id}.{number}", route) as visit:
+            with gate.request(f"{opening.record.id}.{number}", route) as context:
                 try:
-                    visit.admit(keys)  # it may have been withdrawn since the last message
+                    context.admit(keys)  # it may have been withdrawn since the last message
                 except RequestError as error:
                     message = error
-                async with aclosing(respond(visit, message)) as frames:
+                async with aclosing(respond(context, message)) as frames:
                     async for frame in frames:
                         await socket.send_text(json.dumps(frame))
-                visit.end()
+                context.end()
 
     # Reading goes on during an answer, since that is the only way to see a client leave.
     read = _read(socket, waiting, gate.config.limits.frame_characters)
@@ -54,20 +57,22 @@ async def converse(socket: WebSocket, gate: Gate, respond: Responder) -> None:
             done.pop().result()
 
 
-async def _open(socket: WebSocket, visit: Visit, keys: list[str], origins: Collection[str]) -> bool:
-    header = (b"x-request-id", visit.call.id.encode())
+async def _open(
+    socket: WebSocket, context: RequestContext, keys: list[str], origins: Collection[str]
+) -> bool:
+    header = (b"x-request-id", context.record.id.encode())
     try:
         if not _is_welcome(socket, origins):
             raise ForbiddenError("The page's origin is not in this server's allowed_origins.")
-        visit.admit(keys)
+        context.admit(keys)
     except RequestError as error:
-        refusal = error_response("", visit.fail(error))
+        refusal = error_response(context.fail(error), error_body(error))
         refusal.raw_headers.append(header)
         await socket.send_denial_response(refusal)
         return False
     await socket.accept(_BEARER if _BEARER in socket.scope["subprotocols"] else None, [header])
-    visit.quiet = True
-    visit.end()
+    context.quiet = True
+    context.end()
     return True
 
 

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from serve_app.errors import RequestError
 from serve_app.protocols import wire
 from serve_app.protocols.cumulative import texts_so_far
-from serve_app.protocols.gate import Visit
+from serve_app.protocols.gate import RequestContext
 from serve_app.protocols.limits import check_depth
 from serve_app.protocols.wire import Count, Json, Wire
 from serve_app.service import Service
@@ -19,19 +19,27 @@ from serve_app.types import ModelCard, Request, Text
 
 
 class _Header(Wire):
+    """The two fields of every message, which every reply repeats."""
+
     action: str
     request_id: Any
 
 
 class _Text(Wire):
+    """An `estimateToken` message."""
+
     text: str
 
 
 class _Trim(_Text):
+    """A `leftTrim` message."""
+
     length: Count = Field(alias="desiredLen")
 
 
 class _Infer(_Text):
+    """A message that asks for an answer."""
+
     max_new: Count = Field(alias="maxNew")
     temperature: wire.Temperature | None = Field(None, alias="temp")
     top_p: wire.Share | None = None
@@ -41,19 +49,19 @@ class _Infer(_Text):
 
 
 async def respond(
-    model: str | None, visit: Visit, message: str | RequestError
+    model: str | None, context: RequestContext, message: str | RequestError
 ) -> AsyncGenerator[Json]:
     header: Json = {"action": None, "request_id": None}
     try:
         data = _parse(message)
         header = {name: data.get(name) for name in header}
-        check_depth(data, visit.limits)
-        action = wire.validate(_Header, data, visit.limits).action
-        async with aclosing(_act(visit, visit.service.card(model), action, data)) as replies:
+        check_depth(data, context.limits)
+        action = wire.validate(_Header, data, context.limits).action
+        async with aclosing(_act(context, context.service.card(model), action, data)) as replies:
             async for reply in replies:
                 yield header | reply
     except Exception as error:
-        yield header | {"error": visit.fail(error).message}
+        yield header | {"error": context.fail(error).message}
 
 
 def _parse(message: str | RequestError) -> Json:
@@ -68,8 +76,11 @@ def _parse(message: str | RequestError) -> Json:
     return data
 
 
-async def _act(visit: Visit, card: ModelCard, action: str, data: Json) -> AsyncGenerator[Json]:
-    service, limits = visit.service, visit.limits
+async def _act(
+    context: RequestContext, card: ModelCard, action: str, data: Json
+) -> AsyncGenerator[Json]:
+    service = context.service
+    limits = context.limits
 
     async def tokenize(text: str) -> list[int]:
         return await service.tokenizers.tokenize(card.base, Text(text, add_special_tokens=False))
@@ -81,10 +92,8 @@ async def _act(visit: Visit, card: ModelCard, action: str, data: Json) -> AsyncG
         yield {"response": len(await tokenize(wire.validate(_Text, data, limits).text))}
     elif action == "leftTrim":
         trim = wire.validate(_Trim, data, limits, strict=False)
-        tokens, vocabulary = (
-            await tokenize(trim.text),
-            await service.tokenizers.vocabulary(card.base),
-        )
+        tokens = await tokenize(trim.text)
+        vocabulary = await service.tokenizers.vocabulary(card.base)
         cut = len(tokens) - trim.length
         yield {"response": _tail_text(vocabulary, tokens[cut:]) if cut > 0 else trim.text}
     else:
@@ -111,10 +120,12 @@ async def _infer(
     generation = await service.prepare(
         Request(card.name, Text(infer.text, keep_last=room), sampling)
     )
-    prompt, vocabulary = list(generation.job.prompt), generation.vocabulary
+    prompt = list(generation.job.prompt)
+    vocabulary = generation.vocabulary
     used = infer.text
     if len(prompt) == room:
-        used = _tail_text(vocabulary, prompt[prompt[0] in vocabulary.special :])
+        has_bos = prompt[0] in vocabulary.special
+        used = _tail_text(vocabulary, prompt[1:] if has_bos else prompt)
     async with aclosing(texts_so_far(generation)) as texts:
         async for response in texts:
             if stream and response:

@@ -9,16 +9,19 @@ from pydantic_core import from_json
 from serve_app.config import Limits
 from serve_app.errors import RequestError
 from serve_app.protocols import wire
-from serve_app.protocols.gate import Visit
+from serve_app.protocols.gate import RequestContext
 from serve_app.protocols.limits import check_depth
 from serve_app.protocols.wire import Count, Json, Wire
 from serve_app.service import Generation, Service
 from serve_app.types import Request, Text
 
-_TOTAL_TOKENS, _TOKENS_AFTER_LONG_PROMPT = 1000, 256
+_TOTAL_TOKENS = 1000
+_TOKENS_AFTER_LONG_PROMPT = 256
 
 
 class _Prompt(Wire):
+    """A prompt with its settings, as text-generation-webui's clients send it."""
+
     prompt: str
     max_new_tokens: Count | None = None
     do_sample: bool = True
@@ -34,22 +37,23 @@ class _Prompt(Wire):
 
 
 async def respond(
-    model: str | None, echo_plain: bool, visit: Visit, message: str | RequestError
+    model: str | None, echo_plain: bool, context: RequestContext, message: str | RequestError
 ) -> AsyncGenerator[Json]:
-    sent, ending = 0, {}
+    sent = 0
+    ending = {}
     try:
         if isinstance(message, RequestError):
             raise message
-        given = _as_json_prompt(message, visit.limits)
+        given = _as_json_prompt(message, context.limits)
         prompt = given or _Prompt.model_construct(prompt=message, stopping_strings=["Human:"])
-        generation = await _prepare(visit.service, model, prompt, echo_plain and not given)
+        generation = await _prepare(context.service, model, prompt, echo_plain and not given)
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
                 if delta.text:
                     yield {"event": "text_stream", "message_num": sent, "text": delta.text}
                     sent += 1
     except Exception as error:
-        ending = {"error": visit.fail(error).message}
+        ending = {"error": context.fail(error).message}
     yield {"event": "stream_end", "message_num": sent, **ending}
 
 
@@ -64,7 +68,8 @@ def _as_json_prompt(message: str, limits: Limits) -> _Prompt | None:
 
 
 async def _prepare(service: Service, model: str | None, prompt: _Prompt, echo: bool) -> Generation:
-    card, keep_last = service.card(model), None
+    card = service.card(model)
+    keep_last = None
     if prompt.truncation_length:
         room = min(prompt.truncation_length, card.max_context)
         wanted = prompt.max_new_tokens or _TOKENS_AFTER_LONG_PROMPT

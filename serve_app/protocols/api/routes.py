@@ -13,14 +13,14 @@ from starlette.middleware.cors import CORSMiddleware
 from serve_app.config import Config
 from serve_app.protocols.anthropic import messages
 from serve_app.protocols.anthropic.request import CountBody, MessagesBody
+from serve_app.protocols.api.middleware import GateMiddleware, routing_error
+from serve_app.protocols.api.openapi import describe_api
 from serve_app.protocols.gate import Gate, OnFinished
-from serve_app.protocols.http import visit_of
-from serve_app.protocols.middleware import GateMiddleware, routing_error
+from serve_app.protocols.http import context_of
 from serve_app.protocols.openai import chat, completions, responses, tokens
 from serve_app.protocols.openai.responses_request import ResponsesBody
-from serve_app.protocols.openapi import describe_api
 from serve_app.protocols.sockets import exllama, textgen
-from serve_app.protocols.sockets.connection import converse
+from serve_app.protocols.sockets.connection import serve_socket
 from serve_app.protocols.wire import Json
 from serve_app.service import Service
 from serve_app.types import ModelCard
@@ -42,7 +42,8 @@ _POSTS: dict[str, tuple[Handler, Any]] = {
 def create_api(service: Service, config: Config, on_finished: OnFinished | None = None) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from elsewhere.
     api = FastAPI(title="Tokenray", docs_url=None, redoc_url=None, openapi_url=None)
-    gate, started = Gate(service, config, on_finished), int(time.time())
+    gate = Gate(service, config, on_finished)
+    started = int(time.time())
 
     def describe(card: ModelCard) -> Json:
         fixed = {"object": "model", "created": started, "owned_by": "tokenray"}
@@ -80,11 +81,11 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
 
     @api.websocket("/api/v1/stream")
     async def textgen_socket(socket: WebSocket, model: str | None = None) -> None:
-        await converse(socket, gate, partial(textgen.respond, model, config.echo_plain_prompts))
+        await serve_socket(socket, gate, partial(textgen.respond, model, config.echo_plain_prompts))
 
     @api.websocket("/{_:path}")
     async def exllama_socket(socket: WebSocket, model: str | None = None) -> None:
-        await converse(socket, gate, partial(exllama.respond, model))
+        await serve_socket(socket, gate, partial(exllama.respond, model))
 
     api.add_exception_handler(HTTPException, routing_error)
     api.add_middleware(GateMiddleware, gate)
@@ -101,7 +102,7 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
 
 def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        result = await handler(visit_of(request.scope).service, request)
+        result = await handler(context_of(request.scope).service, request)
         return result if isinstance(result, Response) else JSONResponse(result)
 
     return endpoint

@@ -3,26 +3,32 @@
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.errors import RequestError
 from serve_app.protocols.anthropic import messages
 from serve_app.protocols.gate import CLIENT_LEFT, Gate, keys_in, new_id
-from serve_app.protocols.http import VISIT, route_of
+from serve_app.protocols.http import CONTEXT_KEY, error_response, route_of
 from serve_app.protocols.openai import replies
 
 
 class GateMiddleware:
-    """A route needs a key unless it is named here. WebSockets use the gate for each message."""
+    """ASGI middleware that checks the key of each HTTP request, and records its end.
+
+    A route needs a key unless it is named here. WebSockets use the gate for each message.
+    """
 
     def __init__(self, app: ASGIApp, gate: Gate) -> None:
-        self._app, self._gate = app, gate
+        self._app = app
+        self._gate = gate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, route, status = Headers(scope=scope), route_of(scope), 0
+        headers = Headers(scope=scope)
+        route = route_of(scope)
+        status = 0  # until the response starts
         is_open = scope["method"] in ("GET", "HEAD") and (
             route in ("/", "/health") or route.startswith("/static/")
         )
@@ -34,39 +40,35 @@ class GateMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 if given_id is None:
-                    MutableHeaders(scope=message)["x-request-id"] = visit.call.id
+                    MutableHeaders(scope=message)["x-request-id"] = context.record.id
             elif not message.get("more_body"):
-                visit.end(status)
+                context.end(status)
             await send(message)
 
-        with self._gate.visit(given_id or new_id(), f"{scope['method']} {route}") as visit:
-            scope[VISIT], visit.quiet = visit, is_open or route == "/status"
+        with self._gate.request(given_id or new_id(), f"{scope['method']} {route}") as context:
+            scope[CONTEXT_KEY] = context
+            context.quiet = is_open or route == "/status"
             try:
                 if not is_open:
-                    visit.admit(keys_in(headers))
+                    context.admit(keys_in(headers))
                 await self._app(scope, receive, watched_send)
             except ClientDisconnect:
                 await Response(status_code=CLIENT_LEFT)(scope, receive, watched_send)
             except Exception as error:
-                problem = visit.fail(error)
+                problem = context.fail(error)
                 if not status:
-                    await error_response(route, problem)(scope, receive, watched_send)
+                    await _error_response(route, problem)(scope, receive, watched_send)
 
 
 async def routing_error(request: HTTPConnection, error: Exception) -> Response:
     assert isinstance(request, Request) and isinstance(error, HTTPException)
     problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
     problem.status = error.status_code
-    response = error_response(route_of(request.scope), problem)
+    response = _error_response(route_of(request.scope), problem)
     response.headers.update(error.headers or {})
     return response
 
 
-def error_response(route: str, problem: RequestError) -> Response:
+def _error_response(route: str, problem: RequestError) -> Response:
     shape = messages.error_body if route.startswith("/v1/messages") else replies.error_body
-    response = JSONResponse(shape(problem), problem.status)
-    if problem.status in (429, 503):
-        response.headers["Retry-After"] = str(problem.retry_after_s)
-    if problem.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+    return error_response(problem, shape(problem))

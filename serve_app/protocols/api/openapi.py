@@ -13,7 +13,8 @@ from serve_app.config import Config, Limits
 from serve_app.protocols.limits import AtMost
 from serve_app.protocols.wire import Json, OrText
 
-_TEXT, _NULL = {"type": "string"}, {"type": "null"}
+_TEXT = {"type": "string"}
+_NULL = {"type": "null"}
 _MAXIMA = {"array": "maxItems", "object": "maxProperties", "integer": "maximum"}
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
@@ -22,17 +23,15 @@ _KEYS = {
 
 
 class _AsValidated(GenerateJsonSchema):
-    """Adds what the validators of wire.py allow and forbid."""
+    """A schema generator that adds what the validators of wire.py allow and forbid."""
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(ref_template="#/components/schemas/{model}")
         self._limits = limits
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Json:
-        described, validator = (
-            super().function_before_schema(schema),
-            schema["function"]["function"],
-        )
+        described = super().function_before_schema(schema)
+        validator = schema["function"]["function"]
         if isinstance(validator, OrText):
             return {"anyOf": [_TEXT, described]}
         if isinstance(validator, AtMost):
@@ -40,7 +39,8 @@ class _AsValidated(GenerateJsonSchema):
         return described
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> Json:
-        described, default = self.generate_inner(schema["schema"]), schema.get("default")
+        described = self.generate_inner(schema["schema"])
+        default = schema.get("default")
         options = [option for option in described.get("anyOf", [described]) if option != _NULL]
         is_plain = default is not None and not isinstance(default, BaseModel)
         return {"anyOf": [*options, _NULL], **({"default": default} if is_plain else {})}
