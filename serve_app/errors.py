@@ -34,6 +34,8 @@ class RequestError(Exception):
 
 class ContextOverflowError(RequestError):
     code = "context_length_exceeded"
+    prompt_tokens = 0  # or a lower bound of them
+    max_context = 0
 
 
 class UnknownModelError(RequestError):
@@ -71,11 +73,14 @@ def naming_model(name: str) -> Iterator[None]:
 
 def context_overflow(limit: int, tokens: int | str, field: str) -> ContextOverflowError:
     # Clients such as LiteLLM know an overflow by these opening words.
-    return ContextOverflowError(
+    error = ContextOverflowError(
         f"This model's maximum context length is {limit} tokens, but '{field}' has {tokens} "
         "tokens, which leaves no room for an answer.",
         field,
     )
+    error.prompt_tokens = int(str(tokens).removeprefix("at least "))
+    error.max_context = limit
+    return error
 
 
 def for_client(error: Exception) -> RequestError:
