@@ -22,6 +22,7 @@ from pydantic import (
 )
 
 from serve_app.errors import SetupError, describe_invalid
+from serve_app.markup.tool_formats import TOOL_FORMATS
 
 KEYS_VARIABLE = "TOKENRAY_API_KEYS"
 MAX_JSON_DEPTH = 200  # the parser's own limit
@@ -39,8 +40,15 @@ def _without_slash(origin: str) -> str:
     return origin.rstrip("/")
 
 
+def _known_format(name: str) -> str:
+    if name not in TOOL_FORMATS:
+        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(TOOL_FORMATS)}")
+    return name
+
+
 AnyCase = BeforeValidator(_word)
 Auto = BeforeValidator(_auto_is_unset)
+FormatName = Annotated[str, AnyCase, AfterValidator(_known_format)]
 Origin = Annotated[str, AnyCase, AfterValidator(_without_slash)]
 
 
@@ -76,6 +84,7 @@ class ModelConfig(Section):
     revision: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
+    tool_format: Annotated[FormatName | None, Auto] = None
     trust_remote_code: bool = False
     runner: Annotated[str | None, Auto] = None
     adapters: dict[str, str] = {}

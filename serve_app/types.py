@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from serve_app.errors import RequestError
+from serve_app.markup.syntax import ReasoningFormat, ToolFormat
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Task: TypeAlias = Literal["generate", "score"]  # continue a prompt, or only compute it
@@ -93,6 +94,7 @@ class Text:
     text: str
     add_special_tokens: bool = True
     keep_last: int | None = None  # cut from the left to this many tokens, rather than refuse
+    suffix: str = ""  # if there is one, the answer fills the gap between `text` and this
 
 
 Prompt: TypeAlias = Text | list[int] | Chat
@@ -111,11 +113,19 @@ class Constraint:
 class Markup:
     """How to read an answer that is more than text."""
 
-    tool_format: str | None = None
-    tools: Sequence[str] = ()
+    reasoning_format: ReasoningFormat | None = None
+    tool_format: ToolFormat | None = None  # None if no tool may be called
+    # For each tool, the JSON types that each of its parameters may have.
+    tools: Mapping[str, Mapping[str, frozenset[str]]] = field(default_factory=dict)
     parallel: bool = True
-    reasons: bool = False  # the model may think aloud first
-    opening: str = ""  # the answer's start, which is in the prompt already
+    prefill: str = ""  # the answer's start, which is in the prompt already
+    tokens: frozenset[int] = frozenset()  # special ones that the formats use as marks
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Marks in the answer's text that are not shown."""
+        of_reasoning = self.reasoning_format.all_labels if self.reasoning_format else ()
+        return of_reasoning + (self.tool_format.labels if self.tool_format else ())
 
 
 @dataclass(frozen=True)
@@ -127,6 +137,7 @@ class Encoded:
     stop: Sequence[str] = ()  # where a turn ends, if the model has no token for that
     grammar: str | None = None
     markup: Markup = field(default_factory=Markup)
+    end_tokens: Sequence[int] = ()  # beside the model's own
 
 
 @dataclass(frozen=True)
@@ -208,15 +219,18 @@ class Delta:
     def has_content(self) -> bool:
         return bool(self.text or self.tokens or self.reasoning or self.calls)
 
+    def add_call(self, call: CallDelta) -> None:
+        if self.calls and self.calls[-1].index == call.index:
+            self.calls[-1].arguments += call.arguments
+        else:
+            self.calls.append(replace(call))
+
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.tokens += later.tokens
         for call in later.calls:
-            if self.calls and self.calls[-1].index == call.index:
-                self.calls[-1].arguments += call.arguments
-            else:
-                self.calls.append(replace(call))
+            self.add_call(call)
         self.finish_reason = later.finish_reason
         self.usage = later.usage
         self.stop_string = later.stop_string

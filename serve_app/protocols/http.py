@@ -112,7 +112,10 @@ class EventStream(Response):
     """
 
     def __init__(
-        self, events: AsyncGenerator[str], on_error: Callable[[RequestError], str]
+        self,
+        events: AsyncGenerator[str],
+        on_error: Callable[[RequestError], str],
+        on_silence: Callable[[], str] = lambda: ": keep-alive\n\n",
     ) -> None:
         self.status_code = 200
         self.background = None
@@ -120,6 +123,7 @@ class EventStream(Response):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         self._events = events
         self._on_error = on_error
+        self._on_silence = on_silence
         self._started = False
         self._written_at = time.monotonic()
 
@@ -148,7 +152,7 @@ class EventStream(Response):
         while True:
             await asyncio.sleep(self._written_at + KEEP_ALIVE_S - time.monotonic())
             if time.monotonic() >= self._written_at + KEEP_ALIVE_S:
-                await self._write(send, ": keep-alive\n\n")
+                await self._write(send, self._on_silence())
 
     async def _write(self, send: Send, text: str) -> None:
         self._written_at = time.monotonic()

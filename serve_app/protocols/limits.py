@@ -10,7 +10,7 @@ from pydantic import ValidationInfo
 
 from serve_app.config import MAX_JSON_DEPTH, Limits
 from serve_app.errors import RequestError, TooLargeError
-from serve_app.text.grammars import is_deeper
+from serve_app.text.grammars.limits import is_deeper
 
 Parsed = TypeVar("Parsed")
 

@@ -23,6 +23,7 @@ class OutputItem:
     text: str = ""  # so far; a call's is its arguments
     name: str | None = None  # of the tool
     index: int = 0
+    is_cut_short: bool = False  # by the limit on tokens
 
 
 class EventEncoder(Protocol):
@@ -45,13 +46,21 @@ class EventEncoder(Protocol):
 
     def fail(self, error: RequestError) -> Iterator[Json]: ...
 
+    def keep_alive(self) -> Iterator[Json]:
+        """Real events, since these APIs' clients take no comment line for a sign of life."""
+        ...
+
 
 async def reply_in_items(
     http: Request, generation: Generation, encoder: EventEncoder, stream: bool
 ) -> Response:
     frames = _frames(generation, encoder)
     if stream:
-        return EventStream(frames, lambda error: _as_frames(encoder.fail(error)))
+        return EventStream(
+            frames,
+            on_error=lambda error: _as_frames(encoder.fail(error)),
+            on_silence=lambda: _as_frames(encoder.keep_alive()),
+        )
     await while_connected(http, _exhaust(frames))
     return JSONResponse(encoder.whole)
 
@@ -71,6 +80,7 @@ class _ItemSplitter:
         for piece in pieces:
             yield from self._add(piece)
         if self._item and delta.finish_reason:
+            self._item.is_cut_short = delta.finish_reason == "length"
             yield from self._encoder.close(self._item)
             yield from self._encoder.end(delta)
 
@@ -99,7 +109,8 @@ async def _frames(generation: Generation, encoder: EventEncoder) -> AsyncGenerat
     splitter = _ItemSplitter(encoder)
     async with aclosing(generation.deltas()) as deltas:
         async for delta in deltas:
-            yield _as_frames(splitter.events(delta))
+            if text := _as_frames(splitter.events(delta)):
+                yield text
 
 
 def _as_frames(events: Iterator[Json]) -> str:

@@ -5,7 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from serve_app.config import Limits
@@ -16,6 +24,8 @@ from serve_app.types import ModelCard, SamplingParams, Tool, Tools
 Item = TypeVar("Item")
 Schema = TypeVar("Schema", bound=BaseModel)
 Json = dict[str, Any]
+
+MAX_TOOLS = 512
 
 
 def _whole(value: Any) -> Any:
@@ -32,11 +42,22 @@ class OrText:
         return self.expand(value) if isinstance(value, str) else value
 
 
+def by_type(*known: str, default: str | None = None) -> Discriminator:
+    """Picks the arm of a union that is tagged `<type>`, or the one tagged `<other>`."""
+
+    def tag(value: Any) -> str:
+        stated = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+        kind = stated or default
+        return f"<{kind}>" if kind in known else "<other>"
+
+    return Discriminator(tag)
+
+
 Whole = BeforeValidator(_whole)  # some clients write every number as 16.0
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Parts = Annotated[Items[Item], BeforeValidator(OrText(lambda text: [text_part(text)]))]
 Messages = Annotated[Items[Item], Field(min_length=1), BeforeValidator(AtMost("messages"))]
-ToolList = Annotated[Items[Item], Field(max_length=512)]
+ToolList = Annotated[Items[Item], Field(max_length=MAX_TOOLS)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 
 Count = Annotated[int, Field(ge=0), Whole]
@@ -75,6 +96,12 @@ class Wire(BaseModel):
         return given
 
 
+class SkippedTool(Wire, extra="allow"):
+    """A tool that the model is not told of, since only its API's own servers can run it."""
+
+    type: str
+
+
 def validate(schema: type[Schema], data: Any, limits: Limits, strict: bool | None = None) -> Schema:
     try:
         return schema.model_validate(data, strict=strict, context=limits)
@@ -91,6 +118,10 @@ def sampling(card: ModelCard, **given: Any) -> SamplingParams:
 
 def text_part(text: str | None) -> Json:
     return {"type": "text", "text": text or ""}
+
+
+def left_out(kind: str) -> Json:
+    return text_part(f"[A block of type {kind[:100]}, which this model cannot be shown]")
 
 
 def image_part(url: str) -> Json:
@@ -118,15 +149,30 @@ def tool_call(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool_use(offered: list[Tool], choice: Any, only: str | None, parallel: bool) -> Tools | None:
-    """`choice` is auto, none or required. Naming a tool requires it."""
+def tool_use(
+    offered: list[Tool],
+    choice: Any,
+    only: str | None,
+    parallel: bool,
+    skipped: Mapping[str, str] | None = None,
+) -> Tools | None:
+    """`choice` is auto, none or required. Naming a tool requires it.
+
+    `skipped` has the types of the tools that only their API's own servers can run, by name.
+    """
     names = [tool.name for tool in offered]
     if len(set(names)) < len(names):
         raise RequestError("Two of 'tools' have the same name.", "tools")
     if (only and only not in names) or (choice == "required" and not names):
+        kinds = [kind for name, kind in (skipped or {}).items() if only in (None, name)]
+        if kinds:
+            raise unsupported_choice(kinds[0])
         raise RequestError("'tool_choice' asks for a tool that is not in 'tools'.", "tool_choice")
-    return (
-        Tools(offered, "required" if only else choice, only, parallel and not only)
-        if names
-        else None
-    )
+    if not names:
+        return None
+    return Tools(offered, "required" if only else choice, only, parallel and not only)
+
+
+def unsupported_choice(kind: str) -> RequestError:
+    problem = f"'tool_choice' asks for the type {kind[:100]!r}, which this server does not support."
+    return RequestError(problem, "tool_choice")

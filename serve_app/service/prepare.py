@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from serve_app.errors import RequestError, UnknownModelError, context_overflow
 from serve_app.routing.failover import Failover, Replicas
 from serve_app.service.generation import Generation
+from serve_app.service.tool_formats import ToolFormatNames
 from serve_app.service.usage import UsageCounter
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import (
@@ -46,6 +47,7 @@ class Service:
     def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
         self._models = {model.card.name: Failover(model) for model in models}
         self.tokenizers = tokenizers
+        self._tool_formats = ToolFormatNames()
         self._record = RequestRecord("")
         self.cards = {
             name: replace(model.card, name=name)
@@ -71,11 +73,18 @@ class Service:
 
     async def status(self) -> dict[str, Any]:
         reports = await asyncio.gather(*(m.replicas.status() for m in self._models.values()))
-        return {"models": dict(zip(self._models, reports, strict=True))}
+        models = dict(zip(self._models, reports, strict=True))
+        # A tokenizer that could not be loaded would log an error each time it was asked.
+        working = [name for name, report in models.items() if report["state"] != "failed"]
+        formats = await self._tool_formats.names(self.tokenizers.info, working)
+        return {
+            "models": {name: models[name] | {"tool_format": formats.get(name)} for name in models}
+        }
 
     async def prepare(self, request: Request) -> Generation:
         """Tokenize and check a request, so that nothing is refused once a stream has begun."""
-        card, sampling = self.card(request.model), request.sampling
+        card = self.card(request.model)
+        sampling = request.sampling
         self._record.model = card.name
         check_ids(sampling.logit_bias, card, "logit_bias")
         check_ids(sampling.stop_token_ids, card, "stop_token_ids")
@@ -104,7 +113,7 @@ class Service:
             encoded = Encoded(prompt)
         else:
             encoded = await self.tokenizers.encode(card.base, prompt, request.constraint)
-        if not encoded.tokens or (isinstance(prompt, Text) and not prompt.text):
+        if not encoded.tokens or (isinstance(prompt, Text) and not prompt.text + prompt.suffix):
             raise RequestError(f"'{field}' is empty.", field)
         needs_room = request.sampling.max_tokens != 0 and not card.encoder_decoder
         if len(encoded.tokens) + needs_room > card.max_context:
@@ -119,7 +128,7 @@ def _settle(
     """Fill in what a replica cannot know, or must not choose for itself."""
     stop_tokens = set(asked.stop_token_ids)
     if not asked.ignore_eos:
-        ends = {*card.end_tokens, vocabulary.end_token}
+        ends = {*card.end_tokens, *prompt.end_tokens, vocabulary.end_token}
         stop_tokens |= {end for end in ends if end is not None and 0 <= end < card.vocabulary}
     settled = replace(
         asked,

@@ -8,16 +8,21 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from serve_app.catalog import ModelSpec
 from serve_app.errors import SetupError, context_overflow, first_line
-from serve_app.text.chat import ChatEncoder, parts
-from serve_app.text.grammars import constraint_grammar
+from serve_app.text.grammars.constraints import constraint_grammar
+from serve_app.text.prompt.chat import ChatEncoder
+from serve_app.text.prompt.infill import InfillEncoder
+from serve_app.text.prompt.messages import parts
 from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
 from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 from serve_app.weights.checkpoint import read_json
 
 
 class Encoder:
+    """One model's tokenizer, with all that turns a prompt into its token ids."""
+
     def __init__(self, spec: ModelSpec) -> None:
-        folder, trust = spec.tokenizer.folder(), spec.config.trust_remote_code
+        folder = spec.tokenizer.folder()
+        trust = spec.config.trust_remote_code
         try:
             auto_class = AutoProcessor if spec.sees_images else AutoTokenizer
             self._processor: Any = auto_class.from_pretrained(
@@ -34,6 +39,7 @@ class Encoder:
         self._spec = spec
         self._pieces = None if self._tokenizer.is_fast else _pieces(self._tokenizer)
         self._chat = ChatEncoder(spec, self._processor, self._tokenizer, self._check_length)
+        self._infill = InfillEncoder(self._tokenizer)
         self._longest_token = max(map(len, spellings))
         self._tokenizer.model_max_length = 2**62  # we check lengths; spare the log
 
@@ -48,13 +54,15 @@ class Encoder:
         """Whether the result fits the context is the caller's to check."""
         if isinstance(prompt, Chat):
             self._check_length(_text_length(prompt), "messages")
-            encoded = self._chat.encode(prompt, constraint)
+            return self._chat.encode(prompt, constraint)
+        if isinstance(prompt, list):
+            encoded = Encoded(prompt)
+        elif prompt.suffix:
+            self._check_length(len(prompt.text) + len(prompt.suffix), "prompt")
+            encoded = self._infill.encode(prompt)
         else:
-            tokens = prompt if isinstance(prompt, list) else self._encode_text(prompt)
-            encoded = Encoded(
-                tokens, grammar=constraint_grammar(constraint) if constraint else None
-            )
-        return encoded
+            encoded = Encoded(self._encode_text(prompt))
+        return replace(encoded, grammar=constraint_grammar(constraint) if constraint else None)
 
     def tokenize(self, text: Text) -> list[int]:
         """As `encode`, for text of any length."""
@@ -67,6 +75,7 @@ class Encoder:
             **tokens,
             "tokenizer_class": type(self._tokenizer).__name__,
             "chat_template": self._chat.template,
+            "tool_format": self._chat.formats.tools.name,
         }
 
     def _encode_text(self, prompt: Text) -> list[int]:
@@ -77,15 +86,20 @@ class Encoder:
         tokens = self.tokenize(replace(prompt, text=tail))
         if len(tokens) <= prompt.keep_last:
             return tokens
-        bos = (
-            tokens[:1] if tokens[0] == self._tokenizer.bos_token_id and prompt.keep_last > 1 else []
-        )
+        keeps_bos = tokens[0] == self._tokenizer.bos_token_id and prompt.keep_last > 1
+        bos = tokens[:1] if keeps_bos else []
         return bos + tokens[len(tokens) - prompt.keep_last + len(bos) :]
 
     def _check_length(self, characters: int, field: str) -> None:
-        fewest, limit = characters // self._longest_token, self._spec.card.max_context
+        fewest = characters // self._longest_token
+        limit = self._spec.card.max_context
         if fewest > limit:
             raise context_overflow(limit, f"at least {fewest}", field)
+
+
+def tool_format_name(spec: ModelSpec) -> str:
+    """As /status shows it. This loads the tokenizer, and raises SetupError if that fails."""
+    return str(Encoder(spec).info()["tool_format"])
 
 
 def _unstated_bos(folder: Path) -> dict[str, bool]:
@@ -98,7 +112,8 @@ def _unstated_bos(folder: Path) -> dict[str, bool]:
 
 
 def _text_length(chat: Chat) -> int:
-    texts = sum(1 + len(part.get("text", "")) for m in chat.messages for part in parts(m))
+    contents = [message.get("content") or "" for message in chat.messages]
+    texts = sum(1 + len(part.get("text", "")) for content in contents for part in parts(content))
     calls = [call["function"] for m in chat.messages for call in m.get("tool_calls", ())]
     tools = chat.tools.offered if chat.tools and chat.tools.choice != "none" else ()
     return texts + sum(len(str(item)) for item in (*calls, *tools))

@@ -69,12 +69,15 @@ def sentencepiece_bytes(spelling: str) -> bytes:
     return spelling.replace("\u2581", " ").encode()
 
 
+def looks_like_markup(added_token: str) -> bool:
+    """Such a token is a control token, even if its tokenizer does not call it special."""
+    return bool(re.fullmatch(r"<.+>|\[.+\]", added_token))
+
+
 def grammar_tokenizer(data: VocabularyData, size: int) -> LLTokenizer:
     """The vocabulary as llguidance wants it, for a model of `size` logits."""
     vocabulary = Vocabulary(data)
-    markers = {
-        token for text, token in vocabulary.added.items() if re.fullmatch(r"<.+>|\[.+\]", text)
-    }
+    markers = {token for text, token in vocabulary.added.items() if looks_like_markup(text)}
     pieces = [vocabulary.piece(token) for token in range(max([size - 1, *markers]) + 1)]
     # A first byte of 0xFF keeps a token from matching as text.
     hidden = markers | data.special | {token for token, piece in enumerate(pieces) if not piece}

@@ -109,10 +109,29 @@ def test_a_call_of_an_unknown_tool_is_text(model, scripted):
     assert (calls_of(choice), choice.message.content, choice.finish_reason) == ([], text, "stop")
 
 
-def test_a_call_that_is_cut_off_is_not_reported_as_one(random):
+def test_a_stop_string_does_not_cut_a_call(random):
     options = {"model": "m", "messages": ASK, "tools": TOOLS[:1], "tool_choice": "required"}
     [choice] = random.client.chat.completions.create(**options, stop=["Input", "city"]).choices
-    assert (choice.finish_reason, ("weather", "{}") in calls_of(choice)) == ("stop", False)
+    assert set(check_calls(choice)) == {"weather"}
+
+
+def test_no_mark_or_stop_string_fires_inside_an_argument(model, scripted):
+    marks = "Observation: none </tool_call> <tool_call> [TOOL_CALLS] Action: now END"
+    arguments = json.dumps({"city": marks})
+    text = TWO_CALLS[model[0]].replace(ARGUMENTS, arguments)
+    choice = both_ways(scripted, text, tools=TOOLS, stop="END")
+    assert (calls_of(choice), choice.finish_reason) == (
+        [("weather", arguments), ("now", "{}")],
+        "tool_calls",
+    )
+
+
+def test_a_call_that_breaks_off_is_an_error(model, scripted):
+    scripted.model.script += [TWO_CALLS[model[0]].partition("京")[0]] * 2
+    for stream in (False, True):
+        with pytest.raises(openai.APIError, match="call of 'weather' has malformed arguments"):
+            options = {"model": "m", "messages": ASK, "tools": TOOLS, "stream": stream}
+            list(scripted.client.chat.completions.create(**options))
 
 
 def check_calls(choice):
@@ -150,12 +169,15 @@ def test_a_strict_call_is_optional_and_parses(model, random):
     assert (calls_of(free), bool(free.message.content)) == ([], True)
 
     # Nudge the model into an opening: once used, each of its tokens falls behind the next.
-    opening = {"hermes": "<tool_call>", "llama3": '{"', "react": "Action:"}.get(
-        model[0], "[TOOL_CALLS]"
-    )
+    openings = {
+        "hermes": "<tool_call>",
+        "llama3": '{"name":"now","parameters":',
+        "react": "Action: now Action Input :",
+    }
+    opening = openings.get(model[0], "[TOOL_CALLS]")
     tokens = random.post("/tokenize", {"prompt": opening}).json()["tokens"]
     nudge = {
-        "logit_bias": {token: 90 - 0.7 * i for i, token in enumerate(tokens)},
+        "logit_bias": {token: 90 - 0.6 * i for i, token in enumerate(tokens)},
         "temperature": 0,
     }
     nudge |= {"presence_penalty": 2, "frequency_penalty": 2, "tools": strict[1:], "max_tokens": 100}
@@ -181,11 +203,11 @@ def test_reasoning_is_apart_whoever_opens_it(thinker):
         assert (message.reasoning_content, message.content) == ("Hm.", "Yes.")
 
 
-def test_a_schema_closes_the_thinking_that_the_template_opened(thinker):
-    choice = both_ways(
-        thinker, "{}", response_format={"type": "json_object"}, reasoning_effort="high"
-    )
-    assert (choice.message.content, thinker.model.prompt.endswith("</think>\n\n")) == ("{}", True)
+def test_a_schema_and_stop_strings_leave_the_thinking_alone(thinker):
+    options = {"response_format": {"type": "json_object"}, "reasoning_effort": "high"}
+    message = both_ways(thinker, "Hm. Yes.</think>\n\n{}", stop="Yes", **options).message
+    assert (message.reasoning_content, message.content) == ("Hm. Yes.", "{}")
+    assert thinker.model.prompt.endswith("<think>\n")
 
 
 def test_responses_events_fit_the_sdks_types_and_round_trip(thinker):

@@ -11,11 +11,12 @@ _TURNS = (
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 _CALL = "{{ c.function | tojson }}"
+_LLAMA_CALL = "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}"
 _ID_CHECK = "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
 FORMATS = {
     "hermes": (f"<tool_call>\n{_CALL}\n</tool_call>", ["<tool_call>", "</tool_call>"]),
     "hermes in plain tokens": (f"<tool_call>\n{_CALL}\n</tool_call>", []),
-    "llama3": (_CALL, ["<|python_tag|>"]),
+    "llama3": (_LLAMA_CALL, ["<|python_tag|>"]),
     "mistral": (f"{_ID_CHECK}[TOOL_CALLS][{_CALL}]", ["[TOOL_CALLS]"]),
     "mistral-args": (
         "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
@@ -35,6 +36,8 @@ def tool_model(folder, smollm, format, thinks=""):
     if call:
         role = "'ipython' if m.role == 'tool' else m.role" if format == "llama3" else "m.role"
         tokenizer.chat_template = _TURNS.replace("CALL", call).replace("ROLE", role) + thinks
+    else:
+        tokenizer.chat_template = _TURNS.replace("CALL", "").replace("ROLE", "m.role")
     tokenizer.save_pretrained(folder)
     model = tiny_model(
         folder, vocab_size=len(tokenizer), max_position_embeddings=2048, hidden_size=32

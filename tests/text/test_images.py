@@ -7,7 +7,7 @@ from PIL import Image
 
 from serve_app.config import Limits
 from serve_app.errors import RequestError
-from serve_app.text import images
+from serve_app.text.prompt import images
 from tests.support.vision import data_url, encoded, picture
 
 PNG = encoded(picture(0))

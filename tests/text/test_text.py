@@ -5,12 +5,11 @@ from hypothesis import strategies as st
 
 from serve_app.errors import ContextOverflowError, RequestError
 from serve_app.text.answer import Answer
-from serve_app.text.decoder import IncrementalDecoder
+from serve_app.text.answer.decoder import IncrementalDecoder
+from serve_app.text.answer.stops import StopFilter
 from serve_app.text.encoder import Encoder
-from serve_app.text.stops import StopFilter
-from serve_app.text.tools.react import without_tool_messages
 from serve_app.text.vocabulary import Vocabulary
-from serve_app.types import Chat, Markup, Progress, Request, Text
+from serve_app.types import Chat, Markup, Progress, Request, Score, Text
 from tests.support.models import job, llama_style_tokenizer, spec_for
 
 
@@ -119,7 +118,7 @@ def test_only_a_match_that_ends_where_stopping_is_allowed_stops(pieces, stops):
         shown += stream.push(piece, may_stop)
         ends = range(old + 1, len(text) + 1) if may_stop else ()
         if starts := [end - len(s) for end in ends for s in stops if text[:end].endswith(s)]:
-            assert (shown, shown + stream.matched + stream.rest) == (text[: min(starts)], text)
+            assert (shown, text.startswith(shown + stream.matched)) == (text[: min(starts)], True)
             return
     assert (shown + stream.flush(), stream.matched) == (text, None)
 
@@ -170,11 +169,11 @@ def test_what_a_template_may_leave_out_counts_only_if_it_is_written(smollm):
             encoder.encode(chat)
 
 
-def test_a_templates_refusal_is_the_requests_error(smollm, tmp_path):
-    llama_style_tokenizer().save_pretrained(tmp_path)
-    with pytest.raises(RequestError, match="no system here"):
-        Encoder(spec_for(smollm, tokenizer=str(tmp_path))).encode(
-            Chat([{"role": "system", "content": "a"}])
+def test_a_templates_refusal_is_the_requests_error(smollm):
+    template = "{% if 'x' in messages[0].content %}{{ raise_exception('no x here') }}{% endif %}"
+    with pytest.raises(RequestError, match="no x here"):
+        Encoder(spec_for(smollm, chat_template=template)).encode(
+            Chat([{"role": "user", "content": "x"}])
         )
 
 
@@ -194,12 +193,16 @@ def test_a_tokenizer_written_in_python(smollm, tmp_path):
     assert "".join(map(decoder.push, encoder.encode(Text("é 你")).tokens)) == "é 你"
 
 
-def test_an_image_in_a_react_tool_result_stays_an_image():
-    image = {"type": "image", "url": "data:"}
-    results = [{"role": "tool", "content": content} for content in ("a", [image])]
-    [message] = without_tool_messages(results, [])
-    assert message["content"][-1] == image
-    assert (
-        "".join(part.get("text", "") for part in message["content"])
-        == "Observation: a\nObservation: "
-    )
+@pytest.mark.parametrize("size", [1, 2, 100])
+@pytest.mark.parametrize("text", ["red green blue yellow", "a 京🙂 green"])
+def test_each_deltas_scored_tokens_spell_its_text(size, text, tokenizer, vocabulary):
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    work = job(tokenizer.encode("a"), stop=["een blue sky"], logprobs=0)
+    answer = Answer(Request("m", Text("a"), work.sampling), work, vocabulary, Markup())
+    groups = [tokens[start : start + size] for start in range(0, len(tokens), size)]
+    reports = [Progress(group, [Score(0.0, [])] * len(group)) for group in groups]
+    deltas = [answer.advance(report) for report in (*reports, Progress(finish_reason="length"))]
+    spelt = [b"".join(token.piece for token in delta.tokens).decode() for delta in deltas]
+    assert spelt == [delta.text for delta in deltas]
+    assert "".join(spelt).strip() == text
+    assert spelt[0] or size < 100  # what is safe does not wait for the end

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from serve_app.errors import RequestError
+from serve_app.errors import ContextOverflowError, RequestError
 from serve_app.protocols.anthropic.request import CountBody, MessagesBody
 from serve_app.protocols.http import read_body
 from serve_app.protocols.output_items import OutputItem, reply_in_items
@@ -44,10 +44,13 @@ async def count_tokens(service: Service, http: HttpRequest) -> Json:
 
 def error_body(error: RequestError) -> Json:
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
-    return {
-        "type": "error",
-        "error": {"type": _ERROR_TYPES.get(error.status, usual), "message": error.message},
-    }
+    message = error.message
+    if isinstance(error, ContextOverflowError) and error.prompt_tokens:
+        # Claude Code shortens its history when it reads these words.
+        most = error.max_context - 1
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {most} maximum. {message}"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class _MessageEncoder:
@@ -93,6 +96,9 @@ class _MessageEncoder:
     def fail(self, error: RequestError) -> Iterator[Json]:
         yield error_body(error)
 
+    def keep_alive(self) -> Iterator[Json]:
+        yield {"type": "ping"}
+
     def _content(self, item: OutputItem) -> Json:
         if item.kind == "text":
             return {"type": "text", "text": item.text}
@@ -100,7 +106,7 @@ class _MessageEncoder:
             return {"type": "thinking", "thinking": item.text, "signature": ""}
         try:
             arguments = from_json(item.text, allow_inf_nan=False, allow_partial=True)
-        except ValueError:  # none yet, or a free call that is not JSON
+        except ValueError:  # none yet
             arguments = {}
         call_id = f"toolu_{self._id}{item.index}"
         return {"type": "tool_use", "id": call_id, "name": item.name, "input": arguments}

@@ -1,122 +1,93 @@
 """The bodies of POST /v1/messages and /v1/messages/count_tokens."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from serve_app.protocols import wire
-from serve_app.protocols.wire import Json, Parts, Wire
-from serve_app.types import Chat, Constraint, ModelCard, Request, Tool
+from serve_app.protocols.anthropic.content import AnyTool, ClientTool, Message, TextBlock
+from serve_app.protocols.wire import Json, Parts, SkippedTool, Wire
+from serve_app.types import Chat, Constraint, ModelCard, Request, Tools
 
-
-class ImageSource(Wire):
-    type: Literal["base64", "url"]
-    data: str = ""
-    url: str = ""
-
-
-class Content(Wire):
-    type: Literal["text", "image"]
-    text: str = ""
-    source: ImageSource = ImageSource(type="base64")
-
-    def for_chat(self) -> Json:
-        if self.type == "text":
-            return wire.text_part(self.text)
-        source = self.source
-        return wire.image_part(
-            source.url if source.type == "url" else f"data:;base64,{source.data}"
-        )
-
-
-class ContentBlock(Content):
-    type: Literal["text", "image", "tool_use", "tool_result", "thinking", "redacted_thinking"]  # type: ignore[assignment]
-    thinking: str = ""
-    id: str = "call"
-    name: str = ""
-    input: Json = Field({})
-    tool_use_id: str = "call"
-    content: Parts[Content] = Field([])
-
-
-class Message(Wire):
-    role: Literal["user", "assistant", "system"]
-    content: Parts[ContentBlock]
-
-    def for_chat(self) -> Iterator[Json]:
-        """Tool results come inside a user's message here, and are messages of their own there."""
-
-        def blocks(*kinds: str) -> list[ContentBlock]:
-            return [block for block in self.content if block.type in kinds]
-
-        for result in blocks("tool_result"):
-            parts = [content.for_chat() for content in result.content]
-            yield wire.message("tool", parts, tool_call_id=result.tool_use_id)
-        if blocks("text", "image") or not blocks("tool_result"):
-            yield wire.message(
-                self.role,
-                [block.for_chat() for block in blocks("text", "image")],
-                tool_calls=[wire.tool_call(b.id, b.name, b.input) for b in blocks("tool_use")],
-                reasoning_content="".join(block.thinking for block in blocks("thinking")),
-            )
-
-
-class CustomTool(Wire):
-    type: Literal["custom"] = "custom"
-    name: wire.ToolName
-    description: str = ""
-    input_schema: Json
-    strict: bool = False
+# Claude Code opens its system prompt with a line for billing. It changes with every request, and
+# would keep all that follows it out of the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class ToolChoice(Wire):
+    """Whether a tool must be called, or which."""
+
     type: Literal["auto", "any", "none", "tool"] = "auto"
     name: str = "?"
     disable_parallel_tool_use: bool = False
 
 
 class Thinking(Wire):
+    """Whether the model may think aloud."""
+
     type: str
 
 
 class OutputFormat(Wire):
+    """A JSON schema for the answer."""
+
     type: Literal["json_schema"]
     json_schema: Json = Field(alias="schema")
 
 
 class OutputConfig(Wire):
+    """Settings for the answer, of which only its format is used."""
+
     format: OutputFormat | None = None
 
 
 class CountBody(Wire):
+    """The fields of a request that make its prompt."""
+
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"mcp_servers": ([],), "container": ()}
 
     model: str | None = None
     messages: wire.Messages[Message]
-    system: Parts[Content] = Field([])
-    tools: wire.ToolList[CustomTool] = Field([])
+    system: Parts[TextBlock] = Field([])
+    tools: wire.ToolList[AnyTool] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
 
     def chat(self) -> Chat:
         messages = [turn for message in self.messages for turn in message.for_chat()]
-        if any(part.text for part in self.system):
-            messages.insert(0, wire.message("system", [part.for_chat() for part in self.system]))
-        offered = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
-        choice = self.tool_choice
-        mode = choice.type if choice.type in ("auto", "none") else "required"
-        only = choice.name if choice.type == "tool" else None
+        system = [_BILLING_LINE.sub("", block.text) for block in self.system]
+        if any(system):
+            messages.insert(0, wire.message("system", [*map(wire.text_part, filter(None, system))]))
         last = messages[-1]
         return Chat(
             messages,
-            wire.tool_use(offered, mode, only, not choice.disable_parallel_tool_use),
+            self._tools(),
             {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {},
             continue_final=last["role"] == "assistant" and bool(last["content"]),
         )
 
+    def _tools(self) -> Tools | None:
+        added = {
+            tool.name: tool.tool() for message in self.messages for tool in message.added_tools()
+        }
+        listed = [tool.tool() for tool in self.tools if isinstance(tool, ClientTool)]
+        offered = [*(tool for tool in listed if tool.name not in added), *added.values()]
+        skipped = {
+            str(getattr(tool, "name", tool.type)): tool.type
+            for tool in self.tools
+            if isinstance(tool, SkippedTool)
+        }
+        choice = self.tool_choice
+        mode = choice.type if choice.type in ("auto", "none") else "required"
+        only = choice.name if choice.type == "tool" else None
+        return wire.tool_use(offered, mode, only, not choice.disable_parallel_tool_use, skipped)
+
 
 class MessagesBody(CountBody):
+    """The body of a request for a message."""
+
     max_tokens: wire.Count
     stream: bool = False
     temperature: wire.Share | None = None

@@ -1,6 +1,8 @@
 """POST /v1/chat/completions"""
 
 import uuid
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -17,6 +19,11 @@ from serve_app.types import CallDelta, Delta, Request
 
 class ChatBody(GenerationBody, Conversation):
     """The body of a chat request."""
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **GenerationBody.unsupported,
+        "suffix": ("",),
+    }
 
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -65,15 +72,13 @@ class _ChatShape:
         return {"delta": role | content | extras, **self._ending(delta)}
 
     def _extras(self, delta: Delta) -> Json:
-        merged = Delta()
-        merged.extend(delta)  # the SDK wants each call once in a chunk
         extras: Json = {}
         if delta.reasoning:  # clients know it by either name
             extras = {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
-        if merged.calls and self._uses_functions:
-            extras["function_call"] = _tool_call(merged.calls[0])["function"]
-        elif merged.calls:
-            extras["tool_calls"] = [_tool_call(call) for call in merged.calls]
+        if delta.calls and self._uses_functions:
+            extras["function_call"] = _tool_call(delta.calls[0])["function"]
+        elif delta.calls:
+            extras["tool_calls"] = [_tool_call(call) for call in delta.calls]
         return extras
 
     def _ending(self, delta: Delta) -> Json:

@@ -7,14 +7,14 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from serve_app.errors import RequestError
+from serve_app.markup.tool_formats import OBSERVATION
 from serve_app.protocols.http import context_of, read_body
 from serve_app.protocols.limits import AtMost
 from serve_app.protocols.openai.replies import Reply, token_bytes, token_text
 from serve_app.protocols.openai.schema import GenerationBody, TopLogprobs
 from serve_app.protocols.wire import Items, Json, Wire
 from serve_app.service import Service
-from serve_app.text.tools.react import OBSERVATION
-from serve_app.types import Delta, Request, ScoredToken, Text
+from serve_app.types import Delta, Prompt, Request, ScoredToken, Text
 
 _DEFAULT_MAX_TOKENS = 256
 _MAX_CHOICES = 2048
@@ -47,16 +47,26 @@ class CompletionBody(GenerationBody):
     prompt: Annotated[
         _Prompts, BeforeValidator(_as_prompts, json_schema_input_type=OnePrompt | ManyPrompts)
     ]
+    suffix: str = ""
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
     functions: Items[Json] = Field([])  # for a ReAct prompt that the client wrote itself
 
+    def prompts(self) -> list[Prompt]:
+        given = self.prompt.many or [self.prompt.one]
+        if self.suffix and (self.echo or not all(isinstance(one, str) for one in given)):
+            raise RequestError("'suffix' needs a 'prompt' that is text, and no 'echo'.", "suffix")
+        return [
+            Text(one, self.add_special_tokens, suffix=self.suffix) if isinstance(one, str) else one
+            for one in given
+        ]
+
 
 async def create_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, CompletionBody)
     card = service.card(body.model)
-    prompts = body.prompt.many or [body.prompt.one]
+    prompts = body.prompts()
     limits = context_of(http.scope).limits
     if len(prompts) * body.n > (most := max(_MAX_CHOICES, limits.prompts, limits.n)):
         raise RequestError(f"'prompt' and 'n' ask for more than {most} answers.", "prompt")
@@ -69,8 +79,7 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
         score_prompt=body.echo and body.logprobs is not None,
     )
     options = body.echo, body.skip_special_tokens, body.constraint()
-    texts = (Text(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts)
-    requests = [Request(card.name, prompt, sampling, *options) for prompt in texts]
+    requests = [Request(card.name, prompt, sampling, *options) for prompt in prompts]
     generations = [await service.prepare(request) for request in requests]
     return await Reply(body, _CompletionShape(bool(body.functions)), generations).send(http)
 

@@ -60,7 +60,6 @@ class GenerationBody(Wire):
     """The fields that the bodies of chat and completion requests share."""
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "suffix": ("",),
         "audio": (),
         "modalities": (["text"],),
         "web_search_options": (),

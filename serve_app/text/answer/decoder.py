@@ -4,7 +4,7 @@ tokenizers' DecodeStream is not enough: it cannot flush, and repeats a prompt's 
 ends inside a character.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 
 from serve_app.text.vocabulary import Vocabulary
@@ -22,13 +22,13 @@ class IncrementalDecoder:
         vocabulary: Vocabulary,
         before: Sequence[int],
         skip_special: bool,
-        kept: Iterable[str] = (),
+        kept: frozenset[int] = frozenset(),
     ) -> None:
         self._vocabulary = vocabulary
-        markers = {vocabulary.added.get(text) for text in kept}
-        self._skipped = vocabulary.special - markers if skip_special else frozenset()
+        self._skipped = vocabulary.special - kept if skip_special else frozenset()
         self._restart([token for token in before if token not in self._skipped])
         self._sent = vocabulary.decode(self._window)  # a broken end too: it is not ours to flush
+        self.is_holding = False  # a part of a character
 
     def push(self, token: int) -> str:
         # An id with no text would take the place of one that decides a space or a character.
@@ -36,7 +36,8 @@ class IncrementalDecoder:
             return ""
         self._window.append(token)
         text = self._vocabulary.decode(self._window)
-        if text.endswith(_BROKEN) and len(self._window) < _MAX_WINDOW:
+        self.is_holding = text.endswith(_BROKEN)
+        if self.is_holding and len(self._window) < _MAX_WINDOW:
             return self._advance(text.rstrip(_BROKEN))
         new = self._advance(text.removesuffix(_BROKEN))
         self._restart(self._window)

@@ -47,7 +47,8 @@ def _fetch(url: str, hosts: Collection[str]) -> bytes:
     allowed = tuple(f"{scheme}://{host}/" for host in hosts for scheme in ("http", "https"))
     if not url.lower().startswith(allowed):
         raise _refusal("must be a data URL, or on a host listed in this model's image_hosts")
-    data, deadline = bytearray(), time.monotonic() + _FETCH_S
+    data = bytearray()
+    deadline = time.monotonic() + _FETCH_S
     try:
         with requests.get(url, stream=True, allow_redirects=False, timeout=_FETCH_S) as reply:
             if reply.status_code != 200:

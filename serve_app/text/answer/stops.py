@@ -11,7 +11,10 @@ class StopFilter:
         self._starts = {stop: 0 for stop in stops if stop}
         self._held = ""
         self.matched: str | None = None
-        self.rest = ""  # what came after the match
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Return the text that is now safe to show. With `may_stop` off, a match is just text."""
@@ -20,7 +23,6 @@ class StopFilter:
             found = [(text.find(stop, start), stop) for stop, start in self._starts.items()]
             if hits := [hit for hit in found if hit[0] >= 0]:
                 start, self.matched = min(hits)
-                self.rest = text[start + len(self.matched) :]
                 self.flush()
                 return text[:start]
         starts = {stop: _partial_start(text, stop, start) for stop, start in self._starts.items()}
@@ -30,7 +32,8 @@ class StopFilter:
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         self._starts = dict.fromkeys(self._starts, 0)
         return held
 

@@ -1,0 +1,120 @@
+"""The grammar of an assistant's whole turn: free reasoning, and then text, JSON or calls."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from serve_app.errors import RequestError
+from serve_app.markup.syntax import ReasoningFormat, ToolFormat
+from serve_app.text.grammars.calls import ANY_ARGUMENTS, CallGrammar, Signature
+from serve_app.text.grammars.constraints import constraint_source
+from serve_app.text.grammars.lark import GrammarError, LarkBuilder, compiled, one_of, quoted
+from serve_app.types import Constraint, Tools
+
+Thinking = Literal["begun", "possible", "over"]  # where the prompt leaves the model's reasoning
+
+_SPACES = r"/\s{0,4}/"
+
+
+@dataclass(frozen=True)
+class ModelFormats:
+    """The formats that one model writes, and the control tokens that its grammars must name."""
+
+    tools: ToolFormat
+    reasoning: ReasoningFormat | None
+    marks: Mapping[str, int]  # those that the formats use, by their text
+    ordinary_tokens: Collection[int]  # those that may stand in free text
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a request asks of the assistant's turn."""
+
+    thinking: Thinking
+    constraint: Constraint | None
+    tools: Tools | None
+    signatures: Sequence[Signature]
+    written: str = ""  # the start of a forced call, if it is in the prompt
+
+
+def turn_grammar(formats: ModelFormats, turn: Turn) -> str | None:
+    if not turn.tools and not turn.constraint:
+        return None
+    parts = {}
+    if turn.constraint and not (turn.tools and turn.tools.choice == "required"):
+        if turn.tools and turn.constraint.kind != "json":
+            field = turn.constraint.field
+            raise RequestError(f"'{field}' cannot be used with 'tools'.", field)
+        parts["constraint"] = constraint_source(turn.constraint)
+    try:
+        return compiled(_TurnGrammar(formats, turn).source(), **parts)
+    except GrammarError as error:
+        # Each schema compiles alone, so together they are too large.
+        loose = [s if s.strict else replace(s, schema=ANY_ARGUMENTS) for s in turn.signatures]
+        if loose == list(turn.signatures):
+            field = turn.constraint.field if turn.constraint and not turn.tools else "tools"
+            raise RequestError(f"Invalid '{field}': {error}", field) from None
+        return turn_grammar(formats, replace(turn, signatures=loose))
+
+
+class _TurnGrammar:
+    """Writes the rules for one turn."""
+
+    def __init__(self, formats: ModelFormats, turn: Turn) -> None:
+        self._formats = formats
+        self._turn = turn
+        self._lark = LarkBuilder(formats.marks, formats.ordinary_tokens)
+        syntaxes = formats.tools.syntaxes if turn.tools else ()
+        self._triggers = [syntax.trigger for syntax in syntaxes if syntax.trigger]
+
+    def source(self) -> str:
+        lark = self._lark
+        answer = lark.rule(self._answer())
+        reasoning = self._formats.reasoning
+        if reasoning is None or self._turn.thinking == "over":
+            return lark.source(answer)
+        thought = lark.text_through(reasoning.closing, without=self._triggers)
+        resume = lark.literal(reasoning.resume) or _SPACES
+        rest = f"{thought} {resume} {answer}"
+        if self._turn.thinking == "begun":
+            return lark.source(rest)
+        return lark.source(f"{self._opening(reasoning.opening.rstrip())} {rest} | {answer}")
+
+    def _opening(self, opening: str) -> str:
+        lark = self._lark
+        if lark.is_token(lark.split(opening)[0]):
+            return f"{_SPACES} {lark.literal(opening)}"
+        # Lazy, or free text would run on through it.
+        return lark.define("opening", lambda name: f"{name}[lazy]: {_SPACES} {quoted(opening)}")
+
+    def _answer(self) -> str:
+        turn = self._turn
+        if turn.tools is None:
+            return self._constrained_text()
+        syntaxes = self._formats.tools.syntaxes
+        parallel = turn.tools.parallel
+        if turn.tools.choice == "required":
+            return CallGrammar(self._lark, syntaxes[0], turn.signatures, parallel).calls(
+                turn.written
+            )
+        if turn.constraint:
+            # A call that starts with a brace would take the place of every JSON answer.
+            syntax = next(syntax for syntax in syntaxes if not syntax.head.startswith("{"))
+            calls = CallGrammar(self._lark, syntax, turn.signatures, parallel).calls()
+            return one_of([self._constrained_text(), calls])
+        grammars = [CallGrammar(self._lark, one, turn.signatures, parallel) for one in syntaxes]
+        calls = one_of(grammar.text_then_calls(self._triggers) for grammar in grammars)
+        return f"{self._labelled_text()} ({self._lark.free_text(self._triggers)} | {calls})"
+
+    def _constrained_text(self) -> str:
+        reasoning = self._formats.reasoning
+        opening = reasoning.text_opening if reasoning and self._turn.thinking != "over" else ""
+        return f"{self._lark.literal(opening)} @constraint"
+
+    def _labelled_text(self) -> str:
+        """Text up to its last label that is spelt with control tokens."""
+        lark = self._lark
+        reasoning = self._formats.reasoning
+        labels = (*self._formats.tools.labels, *(reasoning.all_labels if reasoning else ()))
+        spelt = [lark.literal(label) for label in labels if lark.is_token(lark.split(label)[0])]
+        return f"({lark.free_text(self._triggers)} {one_of(spelt)})*" if spelt else ""

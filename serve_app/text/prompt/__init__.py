@@ -1,0 +1,1 @@
+"""From a request's prompt to token ids. This runs in the tokenizer deployment."""
