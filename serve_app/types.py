@@ -210,7 +210,7 @@ class Delta:
     text: str = ""
     tokens: list[ScoredToken] = field(default_factory=list)  # when `logprobs` is set
     finish_reason: FinishReason | None = None
-    usage: Usage = field(default_factory=Usage)  # of the whole request, so far
+    usage: Usage = Usage()  # of the whole request, so far
     reasoning: str = ""  # comes before `text`, and `calls` after it
     calls: list[CallDelta] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended the answer

@@ -24,8 +24,8 @@ class CallSyntax:
     """One way to write tool calls: `opening call (separator call)* closing`."""
 
     call: str  # with $name and then $arguments in it, and perhaps $id after the name
-    # The text that begins a call. Without one, a call has begun once a tool's name and all the
-    # text up to its arguments stand there, so that ordinary words and braces remain text.
+    # The text that begins a call. Without one, a call has begun only once a tool's name stands in
+    # its place, so that ordinary words and braces remain text.
     trigger: str | None
     opening: str = ""
     separator: str | None = ""  # None if a turn has one call

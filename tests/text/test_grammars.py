@@ -38,6 +38,7 @@ SCHEMAS = [
 ]
 # One format for each notation, and those that differ in how a call begins or ends.
 FORMATS = ["hermes", "qwen3-coder", "glm4.7", "gemma4", "lfm2", "mistral", "harmony", "react"]
+FORMATS += ["llama3"]
 
 
 def model_of(folder, format, has_tokens=True, template=TEMPLATE):
@@ -88,10 +89,11 @@ def test_a_random_model_makes_valid_calls_when_it_is_forced(model):
 def test_by_default_text_is_free_and_a_call_follows_its_schema(model):
     encoded = model.encoder.encode(chat_with(record(text={"type": "string"}, count=SMALL)))
     assert model.allows(encoded, "")
-    assert model.allows(encoded, 'Action: none. {"name": "me"} [f](x) <b>')
-    assert model.allows(encoded, "Well.\n" + written(model, {"text": "a\n'b'", "count": 3}))
+    prose = 'Action: none. {"name": "fé"} [f](x) [[ 1]] <b> Action:\n'
+    assert all(model.allows(encoded, prose[:end]) for end in range(len(prose)))
+    assert model.allows(encoded, prose + written(model, {"text": "a\n'b'", "count": 3}))
     for wrong in ({"text": "a"}, {"text": "a", "count": 100}, {"text": "a", "count": 1, "x": 1}):
-        assert not model.allows(encoded, "Well.\n" + written(model, wrong))
+        assert not model.allows(encoded, prose + written(model, wrong))
 
 
 def test_arguments_may_come_in_any_order(model):
@@ -143,7 +145,8 @@ def test_json_and_tools_together(model):
     chat = chat_with(record(count=SMALL))
     encoded = model.encoder.encode(chat, Constraint("json", record(name=SHORT), "format"))
     assert model.allows(encoded, '{"name": "a"}')
-    assert model.allows(encoded, written(model, {"count": 1}))
+    call = "[f(count=1)]" if model.syntax.head.startswith("{") else written(model, {"count": 1})
+    assert model.allows(encoded, call)
     assert not model.allows(encoded, "Hello")
 
 

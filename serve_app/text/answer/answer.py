@@ -73,10 +73,11 @@ class Answer:
                 reason = "stop"  # later tokens of this report are dropped, uncounted
                 break
             # Scored tokens leave together with the text that they spell.
-            if not (progress.scores and self._is_holding):
+            if progress.scores and not self._is_holding:
                 delta.extend(self._take_unsent())
         if reason:
             self._finish(reason)
+        if reason or self._job.sampling.logprobs is None:
             delta.extend(self._take_unsent())
         return delta
 

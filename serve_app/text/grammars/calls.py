@@ -14,6 +14,8 @@ from serve_app.text.grammars.limits import check_size
 from serve_app.types import Tool, Tools
 
 ANY_ARGUMENTS = {"type": "object"}
+_AFTER_WORD = r"\s\"(){}\[\]"
+_WORD = f" ?[^{_AFTER_WORD}]*"
 
 
 @dataclass(frozen=True)
@@ -85,20 +87,33 @@ class CallGrammar:
         lark = self._lark
         trigger = self._syntax.trigger
         if trigger is None:
-            calls = one_of(map(self._text_through_call, self._arguments))
-            return f"{lark.free_text(triggers, last=calls)} {self._ending}"
+            rest = lark.literal(self._syntax.before_arguments[1:])
+            calls = (f"{self._named(name)} {rest} {rule}" for name, rule in self._arguments.items())
+            return f"{self._text_through_head(triggers)} {one_of(calls)} {self._ending}"
         before = self._syntax.head.partition(trigger)[0]
         if lark.is_token(lark.split(trigger)[0]):
             return f"{lark.free_text(triggers)} {self.calls(before)}"
         text = lark.free_text(triggers, last=lark.up_to(quoted(trigger)))
         return f"{text} {self.calls(before + trigger)}"
 
-    def _text_through_call(self, name: str) -> str:
-        syntax = self._syntax
-        before = syntax.before_arguments
-        head = loose_pattern(f"{syntax.head} {name} {before}")
-        padding = self._lark.literal(before.removeprefix(before.rstrip()))
-        return f"{self._lark.up_to(f'/{regex_to_lark(head)}/')} {padding} {self._arguments[name]}"
+    def false_start(self, triggers: Sequence[str]) -> str:
+        """In a syntax with no trigger: free text, a head, and a word that names no tool."""
+        any_name = self._lark.terminal(one_of(map(self._named, self._arguments)))
+        other_word = self._lark.terminal(f"/{_WORD}[{_AFTER_WORD}]/ & ~{any_name}")
+        return f"{self._text_through_head(triggers)} {other_word}"
+
+    def unfinished_start(self, triggers: Sequence[str]) -> str:
+        """As `false_start`, where the answer ends before the word does."""
+        return f"{self._text_through_head(triggers)} /{_WORD}/"
+
+    def _text_through_head(self, triggers: Sequence[str]) -> str:
+        # One search for all tools: a search for each would soon pass llguidance's limits.
+        head = self._lark.up_to(f"/{regex_to_lark(loose_pattern(self._syntax.head))}/")
+        return self._lark.free_text(triggers, last=head)
+
+    def _named(self, name: str) -> str:
+        """A tool's name, with the character that shows it to be whole."""
+        return self._lark.terminal(f'" "? {quoted(name + self._syntax.before_arguments[0])}')
 
     def _arguments_of(self, tool: Signature) -> str:
         grammar = ArgumentGrammar(self._lark, tool.schema, tool.strict)

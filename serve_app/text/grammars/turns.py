@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from serve_app.errors import RequestError
-from serve_app.markup.syntax import ReasoningFormat, ToolFormat
+from serve_app.markup.syntax import CallSyntax, ReasoningFormat, ToolFormat
 from serve_app.text.grammars.calls import ANY_ARGUMENTS, CallGrammar, Signature
 from serve_app.text.grammars.constraints import constraint_source
 from serve_app.text.grammars.lark import GrammarError, LarkBuilder, compiled, one_of, quoted
@@ -102,19 +102,34 @@ class _TurnGrammar:
             syntax = next(syntax for syntax in syntaxes if not syntax.head.startswith("{"))
             calls = CallGrammar(self._lark, syntax, turn.signatures, parallel).calls()
             return one_of([self._constrained_text(), calls])
-        grammars = [CallGrammar(self._lark, one, turn.signatures, parallel) for one in syntaxes]
-        calls = one_of(grammar.text_then_calls(self._triggers) for grammar in grammars)
-        return f"{self._labelled_text()} ({self._lark.free_text(self._triggers)} | {calls})"
+        return self._text_or_calls(
+            {
+                syntax: CallGrammar(self._lark, syntax, turn.signatures, parallel)
+                for syntax in syntaxes
+            }
+        )
+
+    def _text_or_calls(self, grammars: Mapping[CallSyntax, CallGrammar]) -> str:
+        """Stretches of text that end in a label or a false start, and then the last one."""
+        triggers = self._triggers
+        text = self._lark.free_text(triggers)
+        stretches = [f"{text} {label}" for label in self._labels_with_tokens()]
+        endings = [text]
+        for syntax, grammar in grammars.items():
+            endings.append(grammar.text_then_calls(triggers))
+            if syntax.trigger is None:
+                stretches.append(grammar.false_start(triggers))
+                endings.append(grammar.unfinished_start(triggers))
+        return f"{one_of(stretches)}* {one_of(endings)}" if stretches else one_of(endings)
 
     def _constrained_text(self) -> str:
         reasoning = self._formats.reasoning
         opening = reasoning.text_opening if reasoning and self._turn.thinking != "over" else ""
         return f"{self._lark.literal(opening)} @constraint"
 
-    def _labelled_text(self) -> str:
-        """Text up to its last label that is spelt with control tokens."""
+    def _labels_with_tokens(self) -> list[str]:
+        """Free text holds any other label as it is."""
         lark = self._lark
         reasoning = self._formats.reasoning
         labels = (*self._formats.tools.labels, *(reasoning.all_labels if reasoning else ()))
-        spelt = [lark.literal(label) for label in labels if lark.is_token(lark.split(label)[0])]
-        return f"({lark.free_text(self._triggers)} {one_of(spelt)})*" if spelt else ""
+        return [lark.literal(label) for label in labels if lark.is_token(lark.split(label)[0])]
