@@ -67,6 +67,7 @@ class ToolFormat:
     labels: tuple[str, ...] = ()  # marks in an answer's text that are not shown
     thought_label: str | None = None  # starts reasoning that lasts until a call or a label
     turn_end: str | None = None  # after a call, nothing from here on is the model's to write
+    forces_one_call: bool = False  # for models that, once made to call, go on calling
     # The rest is for templates that do not write tools or results themselves.
     instructions: str = _INSTRUCTIONS  # may use $tools, $functions, $tool_lines and $example
     result: str = "<tool_response>\n$result\n</tool_response>"

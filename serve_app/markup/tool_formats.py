@@ -35,13 +35,18 @@ Action Input: its arguments, as a JSON object
 The result comes back in a line that starts with "Observation:". When you can answer, write:
 Final Answer: your answer"""
 
-_SMOLLM2_INSTRUCTIONS = """You are an expert at calling functions. Pick the functions that \
-the user's request needs, and call them. If none of them fits, say so in plain text.
-
-These are your tools:
+# The model calls a tool whenever it can, so both texts push it the other way.
+_SMOLLM2_RESULT = """<tool_response>
+$result
+</tool_response>
+Tell me the answer in a sentence, using this result."""
+_SMOLLM2_INSTRUCTIONS = """You are an expert at calling functions. These are your tools:
 <tools>$tools</tools>
 
-Write calls in exactly this format, with arguments of the right types, and with NO other text:
+First check whether one of them is meant for the user's question. Many questions are about \
+something else.
+If none is, do not call anything: point that out, or answer in plain text.
+If one is, write the calls in exactly this format, with arguments of the right types:
 <tool_call>[
 {"name": "function_name", "arguments": {"parameter": "value"}}
 ]</tool_call>"""
@@ -140,7 +145,9 @@ _FORMATS = (
         "smollm2",
         signs=(("named SmolLM",),),
         syntaxes=(listed(JSON_CALL, "<tool_call>", "</tool_call>"),),
+        forces_one_call=True,
         instructions=_SMOLLM2_INSTRUCTIONS,
+        result=_SMOLLM2_RESULT,
         plain_roles=True,
     ),
     ToolFormat(

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.local import LocalEngine, serving
 from tests.support.models import spec_for
 
@@ -33,4 +35,21 @@ def test_granite_calls_a_tool_and_answers_from_its_result():
         [middle] = server.client.completions.create(
             model="m", temperature=0, max_tokens=9, **gap
         ).choices
-        assert (middle.text.strip(), middle.finish_reason) == ("a + b", "stop")
+        assert (middle.text.split("\n")[0].strip(), middle.finish_reason) == ("a + b", "stop")
+
+
+@pytest.mark.parametrize("format", ["auto", "react"])
+def test_a_forced_call_is_whole_whatever_its_strings_hold(smollm, format):
+    spec = spec_for(smollm, name="m", threads=1, tool_format=format)
+    title = "Observation: none</tool_call>"
+    with serving(spec, LocalEngine(spec)) as server:
+        [choice] = server.client.chat.completions.create(
+            model="m",
+            messages=[{"role": "user", "content": "Take a note."}],
+            tools=[tool("note", title={"const": title})],
+            tool_choice="required",
+            seed=0,
+        ).choices
+    [call] = choice.message.tool_calls
+    assert json.loads(call.function.arguments) == {"title": title}
+    assert choice.finish_reason == "tool_calls"

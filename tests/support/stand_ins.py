@@ -55,7 +55,7 @@ def save_stand_in(folder, template, marks="", **tokenizer_settings):
         texts = sorted(set(re.findall(pattern, marks)))
         tokenizer.add_tokens([AddedToken(t, special=special, normalized=False) for t in texts])
     tokenizer.save_pretrained(folder)
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=1 << 17)
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=1 << 19)
     config.eos_token_id = tokenizer.eos_token_id
     config.save_pretrained(folder)
     return tokenizer
@@ -68,8 +68,9 @@ class StandIn:
         self.tokenizer = save_stand_in(folder, template, marks, **tokenizer_settings or {})
         self.spec = spec_for(folder, name="m", **settings)
         self.encoder = Encoder(self.spec)
-        self._vocabulary = Vocabulary(self.encoder.vocabulary_data())
-        self._grammar_tokenizer = grammar_tokenizer(self.encoder.vocabulary_data(), VOCABULARY)
+        data = self.encoder.vocabulary_data()
+        self._vocabulary = Vocabulary(data)
+        self._grammar_tokenizer = grammar_tokenizer(data, VOCABULARY)
         self.end = self.tokenizer.eos_token_id
 
     def prompt(self, chat):

@@ -1,6 +1,8 @@
 """Whatever a grammar lets a model write is read back as calls that fit their schemas."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
@@ -10,6 +12,7 @@ from serve_app.errors import RequestError
 from serve_app.markup.reasoning_formats import REASONING_FORMATS
 from serve_app.markup.tool_formats import TOOL_FORMATS
 from serve_app.markup.writer import CallWriter
+from serve_app.text.grammars import STACK_BYTES
 from serve_app.types import Chat, Constraint, Tool, Tools
 from tests.support.stand_ins import VOCABULARY, StandIn, calls_in
 
@@ -136,9 +139,27 @@ def test_what_forbids_nothing_is_dropped_even_from_a_strict_tool(model):
 
 
 def test_a_schema_that_nothing_fits_or_that_is_too_large_takes_any_arguments(model):
-    for part in ({"type": "integer", "minimum": 2, "maximum": 1}, {"enum": [*range(50_000)]}):
+    for part in ({"type": "integer", "minimum": 2, "maximum": 1}, {"const": "a" * 300_000}):
         encoded = model.encoder.encode(chat_with(record(a=part)))
         assert model.allows(encoded, written(model, {"a": -1}))
+
+
+def test_a_schema_may_refer_to_itself(model):
+    itself = {"$ref": "#"}
+    properties = {"n": SMALL, "next": itself, "all": {"type": "array", "items": itself}}
+    encoded = model.encoder.encode(chat_with({"properties": properties, "required": ["n"]}))
+    assert model.allows(encoded, written(model, {"n": 1, "next": {"n": 2}, "all": [{"n": 3}]}))
+    assert not model.allows(encoded, written(model, {"n": 1, "next": {}}))
+
+
+def test_a_long_chain_of_references_is_no_fault(model):
+    chain = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(300)}
+    schema = record(a={"$ref": "#/$defs/d0"}) | {"$defs": chain | {"d300": SMALL}}
+    with ThreadPoolExecutor(1) as thread:
+        usual = threading.stack_size(STACK_BYTES)  # as the tokenizer's threads have
+        encoded = thread.submit(model.encoder.encode, chat_with(schema))
+        threading.stack_size(usual)
+        assert thread.submit(model.allows, encoded.result(), written(model, {"a": 1})).result()
 
 
 def test_json_and_tools_together(model):

@@ -9,6 +9,7 @@ from serve_app.markup.syntax import words_of
 from serve_app.text.answer.scanner import Parser, Scanner, Sink
 
 _WORD = re.compile(r"[\w.+-]*")
+_BARE_KEY = re.compile(r"[^,{}()]+")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _ESCAPE = re.compile(r"\\(?:[\"\\/bfnrt]|u[0-9a-fA-F]{4})")
 _LONGEST_ESCAPE = 6
@@ -79,7 +80,7 @@ class ArgumentReader:
         else:
             yield from scanner.until((words_of(notation.before_value)[0],), parts.append)
             key = "".join(parts).strip()
-            if notation.quotes and not _WORD.fullmatch(key.replace("$", "").replace(" ", "")):
+            if notation.quotes and not _BARE_KEY.fullmatch(key):
                 raise BrokenArgumentsError
         yield from self._expect(notation.before_value)
         self._sink(f'"{_escaped(key)}": ')

@@ -5,7 +5,6 @@ model that skipped an optional argument could not come back to it, so mappings a
 """
 
 import json
-import re
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -21,16 +20,16 @@ from serve_app.text.grammars.lark import (
     quoted,
 )
 from serve_app.text.grammars.schemas import (
-    DEFINITIONS,
     JSON_TYPES,
     Schema,
+    dereferenced,
     listed_values,
     resolve,
     stated_types,
 )
 
 _MAX_PROPERTIES = 64  # a rule's parameter has a bit for each
-_MAPPING_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
+_MAPPING_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
 _ONLY_IN_JSON = ("allOf", "prefixItems", "patternProperties", "minProperties", "maxProperties")
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 _DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
@@ -41,7 +40,6 @@ _STRING_FORMATS = {
     "date-time": f"{_DATE}T{_TIME}",
     "uuid": "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
 }
-_FOREIGN_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
 
 class ArgumentGrammar:
@@ -58,12 +56,11 @@ class ArgumentGrammar:
         if notation != JSON:
             if root.keys() & {"anyOf", "oneOf", "enum", "const"}:
                 self._cannot_enforce("a choice at the top of a schema")
-            return self._mapping(resolve(root.get("$ref"), root) or root, notation)
+            return self._mapping(dereferenced(root), notation)
         is_plain = (
             root.keys() <= _MAPPING_KEYWORDS
             and root.get("additionalProperties") is False
             and len(root.get("properties", {})) <= _MAX_PROPERTIES
-            and not _FOREIGN_REFERENCE.search(self._root_text)
         )
         return self._mapping(root, JSON) if is_plain else self._lark.rule(json_of(root))
 
@@ -90,9 +87,9 @@ class ArgumentGrammar:
         return one_of(self._typed({**schema, "type": kind}, notation) for kind in kinds)
 
     def _json(self, schema: Schema) -> str:
-        refers = "$ref" in json.dumps(schema)
-        definitions = {key: self._root[key] for key in DEFINITIONS if refers and key in self._root}
-        return json_of(definitions | schema)
+        if '"$ref"' in json.dumps(schema):
+            schema = schema | {"$defs": self._root.get("$defs", {})}
+        return json_of(schema)
 
     def _constant(self, value: Any, notation: Notation) -> str:
         if isinstance(value, bool) or value is None:
@@ -218,7 +215,9 @@ class ArgumentGrammar:
             return f'{name}::_ : {" | ".join(steps)}\n{name}_rest::_ : "" {may_end} | {go_on}'
 
         name = self._lark.define((*members, num_required, other, separator), write)
-        return f"{name}::0x0" if num_required else f"({name}::0x0)?"
+        start = f"{name}::0x0"
+        # Twice, or llguidance would inline it, which fails where a mapping holds its own kind.
+        return self._lark.rule(f"{start} | {start}") if num_required else f"({start})?"
 
     def _check_keywords(self, schema: Schema) -> None:
         for keyword in _ONLY_IN_JSON:

@@ -32,7 +32,7 @@ def signatures(tools: Tools) -> list[Signature]:
     return [_signature(tool, forced) for tool in tools.offered if tools.only in (None, tool.name)]
 
 
-def strict_refusal(name: str, error: GrammarError) -> RequestError:
+def _strict_refusal(name: str, error: GrammarError) -> RequestError:
     return RequestError(
         f"Invalid 'tools': the schema of the strict tool {name!r}: {error}", "tools"
     )
@@ -49,10 +49,11 @@ def _signature(tool: Tool, forced: bool) -> Signature:
         lists_all = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf"}
         if lists_all or (len(schema) == 1 and (forced or tool.strict)):
             schema.setdefault("additionalProperties", False)
+        schema = schemas.with_all_targets_in_defs(schema)
         schemas.check(schema)
     except GrammarError as error:
         if tool.strict:
-            raise strict_refusal(tool.name, error) from None
+            raise _strict_refusal(tool.name, error) from None
         schema = ANY_ARGUMENTS
     return Signature(tool.name, schema, tool.strict)
 
@@ -120,7 +121,9 @@ class CallGrammar:
         try:
             return self._lark.rule(grammar.arguments(self._syntax.notation))
         except GrammarError as error:
-            raise strict_refusal(tool.name, error) from None
+            if not tool.strict:
+                raise
+            raise _strict_refusal(tool.name, error) from None
 
     def _text(self, text: str) -> str:
         """A text of the syntax, in which a call's id may stand."""

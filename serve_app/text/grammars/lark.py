@@ -8,6 +8,8 @@ from typing import Any
 from llguidance import LLMatcher
 
 ANY_TEXT = "/(?s:.*)/"
+_MAX_RULES = 20_000
+_MAX_NESTING = 100  # well inside Python's limit on recursion
 # One way to space JSON: left free, small models write blank lines until their tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Forcing would work out all text that must follow, at every token, on the engine's thread.
@@ -38,6 +40,9 @@ class LarkBuilder:
     def define(self, key: Hashable, write: Callable[[str], str], prefix: str = "r") -> str:
         """The name of the rule for `key`. `write` gets it, since a rule may refer to itself."""
         if key not in self._names:
+            num_unfinished = len(self._names) - len(self._lines)
+            if len(self._names) > _MAX_RULES or num_unfinished > _MAX_NESTING:
+                raise GrammarError("it is too large, or nested too deeply")
             name = self._names[key] = f"{prefix}{len(self._names)}"
             self._lines.append(write(name))
         return self._names[key]

@@ -19,8 +19,9 @@ JSON_TYPES = {
     list: "array",
     dict: "object",
 }
-DEFINITIONS = ("$defs", "definitions")
-_NAMED_SCHEMAS = ("properties", "patternProperties", *DEFINITIONS)
+_DEFINITIONS = ("$defs", "definitions")
+_MAX_REFERENCES = 64  # that are followed to find a type
+_NAMED_SCHEMAS = ("properties", "patternProperties", *_DEFINITIONS)
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames")
 _CHOICES = ("anyOf", "oneOf", "allOf")
 _ANNOTATIONS = ("title", "description", "default", "examples", "$comment", "$schema")
@@ -64,6 +65,31 @@ def relaxed(schema: Any, root: Schema) -> Any:
     return kept
 
 
+def with_all_targets_in_defs(root: Schema) -> Schema:
+    """Then any part of it can be compiled alone, given those definitions."""
+    names: dict[str, str] = {}
+    targets: list[Any] = []
+
+    def repointed(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        own = {keyword: value for keyword, value in schema.items() if keyword not in _DEFINITIONS}
+        changed = _with_subschemas(own, repointed)
+        reference = schema.get("$ref")
+        if (target := resolve(reference, root)) is not None:
+            if reference not in names:
+                names[schema["$ref"]] = f"#/$defs/{len(targets)}"
+                targets.append(target)
+            changed["$ref"] = names[schema["$ref"]]
+        return changed
+
+    schema: Schema = repointed(root)
+    definitions: Schema = {}
+    while len(definitions) < len(targets):  # a target may refer to more
+        definitions[str(len(definitions))] = repointed(targets[len(definitions)])
+    return schema | {"$defs": definitions} if definitions else schema
+
+
 def check(schema: Schema) -> None:
     if problem := _problem(json.dumps(schema)):
         raise GrammarError(problem)
@@ -83,9 +109,14 @@ def resolve(reference: Any, root: Schema) -> Any:
     return target
 
 
+def dereferenced(root: Schema) -> Schema:
+    target = resolve(root.get("$ref"), root)
+    return target if isinstance(target, dict) else root
+
+
 def parameter_types(schema: Schema) -> dict[str, frozenset[str]]:
     """The JSON types that each parameter may have. An empty set stands for any."""
-    properties = (resolve(schema.get("$ref"), schema) or schema).get("properties", {})
+    properties = dereferenced(schema).get("properties", {})
     return {name: _types(part, schema, set()) for name, part in properties.items()}
 
 
@@ -105,7 +136,11 @@ def _types(schema: Any, root: Schema, followed: set[str]) -> frozenset[str]:
         return frozenset(JSON_TYPES[type(value)] for value in values)
     if stated := stated_types(schema):
         return frozenset(stated)
-    if (reference := schema.get("$ref")) and reference not in followed:
+    if (
+        (reference := schema.get("$ref"))
+        and reference not in followed
+        and len(followed) < _MAX_REFERENCES
+    ):
         followed.add(reference)
         return _types(resolve(reference, root), root, followed)
     choices = schema.get("anyOf") or schema.get("oneOf") or []

@@ -49,7 +49,7 @@ def turn_grammar(formats: ModelFormats, turn: Turn) -> str | None:
     try:
         return compiled(_TurnGrammar(formats, turn).source(), **parts)
     except GrammarError as error:
-        # Each schema compiles alone, so together they are too large.
+        # Each schema is valid, so the grammar is too large.
         loose = [s if s.strict else replace(s, schema=ANY_ARGUMENTS) for s in turn.signatures]
         if loose == list(turn.signatures):
             field = turn.constraint.field if turn.constraint and not turn.tools else "tools"
@@ -94,6 +94,7 @@ class _TurnGrammar:
         syntaxes = self._formats.tools.syntaxes
         parallel = turn.tools.parallel
         if turn.tools.choice == "required":
+            parallel = parallel and not self._formats.tools.forces_one_call
             return CallGrammar(self._lark, syntaxes[0], turn.signatures, parallel).calls(
                 turn.written
             )
