@@ -22,6 +22,7 @@ from pydantic import (
 )
 
 from serve_app.errors import SetupError, describe_invalid
+from serve_app.markup.tool_formats import TOOL_FORMATS
 
 KEYS_VARIABLE = "TOKENRAY_API_KEYS"
 MAX_JSON_DEPTH = 200  # the parser's own limit
@@ -39,8 +40,15 @@ def _without_slash(origin: str) -> str:
     return origin.rstrip("/")
 
 
+def _known_format(name: str) -> str:
+    if name not in TOOL_FORMATS:
+        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(TOOL_FORMATS)}")
+    return name
+
+
 AnyCase = BeforeValidator(_word)
 Auto = BeforeValidator(_auto_is_unset)
+FormatName = Annotated[str, AnyCase, AfterValidator(_known_format)]
 Origin = Annotated[str, AnyCase, AfterValidator(_without_slash)]
 
 
@@ -51,6 +59,8 @@ def unknown_key(key: object, known: list[str]) -> ValueError:
 
 
 class Section(BaseModel):
+    """A mapping in the config. An unknown key is an error, and a blank value is the default."""
+
     model_config = ConfigDict(
         frozen=True, allow_inf_nan=False, str_strip_whitespace=True, coerce_numbers_to_str=True
     )
@@ -67,11 +77,14 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
+    """One entry of `models`."""
+
     source: str = Field(min_length=1)
     name: str = Field(default_factory=lambda data: data.get("source", ""), min_length=1)
     revision: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
+    tool_format: Annotated[FormatName | None, Auto] = None
     trust_remote_code: bool = False
     runner: Annotated[str | None, Auto] = None
     adapters: dict[str, str] = {}
@@ -115,6 +128,8 @@ class ModelConfig(Section):
 
 
 class Limits(Section):
+    """Sizes and times beyond which a request is refused or given up."""
+
     body_bytes: PositiveInt = 16 << 20
     frame_characters: PositiveInt = 2 << 20
     json_depth: int = Field(default=MAX_JSON_DEPTH, ge=8, le=MAX_JSON_DEPTH)
@@ -132,6 +147,8 @@ class Limits(Section):
 
 
 class Config(Section):
+    """The whole `args` block."""
+
     models: list[ModelConfig] = Field(min_length=1)
     runners: dict[str, str] = {}
     api_keys_file: str | None = Field(default=None, min_length=1)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from serve_app.errors import RequestError
+from serve_app.markup.syntax import ReasoningFormat, ToolFormat
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Task: TypeAlias = Literal["generate", "score"]  # continue a prompt, or only compute it
@@ -17,6 +18,8 @@ Task: TypeAlias = Literal["generate", "score"]  # continue a prompt, or only com
 
 @dataclass(frozen=True)
 class ModelCard:
+    """What the ingress knows of a model, or of one of its adapters."""
+
     name: str
     base: str  # the model that serves it: itself, unless it is an adapter
     max_context: int
@@ -29,6 +32,8 @@ class ModelCard:
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How tokens are drawn, and when an answer ends."""
+
     max_tokens: int | None = None  # None is the rest of the context
     min_tokens: int = 0
     temperature: float = 1.0
@@ -49,6 +54,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Mapping[str, Any] | None = None  # a JSON schema
@@ -57,6 +64,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Tools:
+    """The tools of a chat, and whether the model has to call one."""
+
     offered: Sequence[Tool]
     choice: Literal["auto", "none", "required"] = "auto"
     only: str | None = None  # with "required": the one to call
@@ -80,9 +89,12 @@ class Chat:
 
 @dataclass(frozen=True)
 class Text:
+    """A prompt that is plain text."""
+
     text: str
     add_special_tokens: bool = True
     keep_last: int | None = None  # cut from the left to this many tokens, rather than refuse
+    suffix: str = ""  # if there is one, the answer fills the gap between `text` and this
 
 
 Prompt: TypeAlias = Text | list[int] | Chat
@@ -90,6 +102,8 @@ Prompt: TypeAlias = Text | list[int] | Chat
 
 @dataclass(frozen=True)
 class Constraint:
+    """A form that the answer must have."""
+
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     field: str  # what the client called it
@@ -99,24 +113,37 @@ class Constraint:
 class Markup:
     """How to read an answer that is more than text."""
 
-    tool_format: str | None = None
-    tools: Sequence[str] = ()
+    reasoning_format: ReasoningFormat | None = None
+    tool_format: ToolFormat | None = None  # None if no tool may be called
+    # For each tool, the JSON types that each of its parameters may have.
+    tools: Mapping[str, Mapping[str, frozenset[str]]] = field(default_factory=dict)
     parallel: bool = True
-    reasons: bool = False  # the model may think aloud first
-    opening: str = ""  # the answer's start, which is in the prompt already
+    prefill: str = ""  # the answer's start, which is in the prompt already
+    tokens: frozenset[int] = frozenset()  # special ones that the formats use as marks
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Marks in the answer's text that are not shown."""
+        of_reasoning = self.reasoning_format.all_labels if self.reasoning_format else ()
+        return of_reasoning + (self.tool_format.labels if self.tool_format else ())
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """A prompt as the tokenizer prepared it."""
+
     tokens: Sequence[int]
     media: Mapping[str, Any] = field(default_factory=dict)  # the processor's arrays for images
     stop: Sequence[str] = ()  # where a turn ends, if the model has no token for that
     grammar: str | None = None
     markup: Markup = field(default_factory=Markup)
+    end_tokens: Sequence[int] = ()  # beside the model's own
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a protocol asks of the service: answers to one prompt."""
+
     model: str
     prompt: Prompt
     sampling: SamplingParams
@@ -127,6 +154,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Usage:
+    """Counts of tokens. Cached ones are among the prompt's, reasoning among the completion's."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
@@ -146,10 +175,19 @@ class RequestRecord:
     first_token_at: float | None = None  # on the monotonic clock
     failovers: int = 0
     arrived_at: float = field(default_factory=time.monotonic)
+    reasoning_tokens: int = 0
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.reasoning_tokens
+        )
 
 
 @dataclass(frozen=True)
 class ScoredToken:
+    """A token with its log-probability, and those of the likeliest in its place."""
+
     piece: bytes
     offset: int  # of its first character in the answer's text
     logprob: float | None  # None for a prompt's first token
@@ -172,7 +210,7 @@ class Delta:
     text: str = ""
     tokens: list[ScoredToken] = field(default_factory=list)  # when `logprobs` is set
     finish_reason: FinishReason | None = None
-    usage: Usage = field(default_factory=Usage)  # so far
+    usage: Usage = Usage()  # of the whole request, so far
     reasoning: str = ""  # comes before `text`, and `calls` after it
     calls: list[CallDelta] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended the answer
@@ -181,16 +219,20 @@ class Delta:
     def has_content(self) -> bool:
         return bool(self.text or self.tokens or self.reasoning or self.calls)
 
+    def add_call(self, call: CallDelta) -> None:
+        if self.calls and self.calls[-1].index == call.index:
+            self.calls[-1].arguments += call.arguments
+        else:
+            self.calls.append(replace(call))
+
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.tokens += later.tokens
         for call in later.calls:
-            if self.calls and self.calls[-1].index == call.index:
-                self.calls[-1].arguments += call.arguments
-            else:
-                self.calls.append(replace(call))
-        self.finish_reason, self.usage = later.finish_reason, later.usage
+            self.add_call(call)
+        self.finish_reason = later.finish_reason
+        self.usage = later.usage
         self.stop_string = later.stop_string
 
 

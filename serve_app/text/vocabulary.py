@@ -13,6 +13,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class VocabularyData(NamedTuple):
+    """A vocabulary in a form that can be sent to another process."""
+
     # A `tokenizers` tokenizer as JSON; or, from a tokenizer written in Python, each token's bytes.
     tokens: str | list[bytes]
     special: frozenset[int]
@@ -30,9 +32,12 @@ _ALPHABET = _byte_level_alphabet()
 
 
 class Vocabulary:
+    """Turns token ids into text and bytes."""
+
     def __init__(self, data: VocabularyData) -> None:
         self.added: dict[str, int] = {}  # tokens that were added whole, by their text
-        self.special, self.end_token = data.special, data.end_token
+        self.special = data.special
+        self.end_token = data.end_token
         self._pieces = data.tokens if isinstance(data.tokens, list) else None
         if isinstance(data.tokens, str):
             self._tokenizer = Tokenizer.from_str(data.tokens)
@@ -64,12 +69,15 @@ def sentencepiece_bytes(spelling: str) -> bytes:
     return spelling.replace("\u2581", " ").encode()
 
 
+def looks_like_markup(added_token: str) -> bool:
+    """Such a token is a control token, even if its tokenizer does not call it special."""
+    return bool(re.fullmatch(r"<.+>|\[.+\]", added_token))
+
+
 def grammar_tokenizer(data: VocabularyData, size: int) -> LLTokenizer:
     """The vocabulary as llguidance wants it, for a model of `size` logits."""
     vocabulary = Vocabulary(data)
-    markers = {
-        token for text, token in vocabulary.added.items() if re.fullmatch(r"<.+>|\[.+\]", text)
-    }
+    markers = {token for text, token in vocabulary.added.items() if looks_like_markup(text)}
     pieces = [vocabulary.piece(token) for token in range(max([size - 1, *markers]) + 1)]
     # A first byte of 0xFF keeps a token from matching as text.
     hidden = markers | data.special | {token for token, piece in enumerate(pieces) if not piece}
@@ -81,6 +89,8 @@ def grammar_tokenizer(data: VocabularyData, size: int) -> LLTokenizer:
 
 @dataclass
 class _Pieces:
+    """Each token's bytes, in the shape of tokenizer that llguidance wraps."""
+
     tokens: list[bytes]
     eos_token_id: int
     bos_token_id: None = None

@@ -1,6 +1,8 @@
 """POST /v1/chat/completions"""
 
 import uuid
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -16,6 +18,13 @@ from serve_app.types import CallDelta, Delta, Request
 
 
 class ChatBody(GenerationBody, Conversation):
+    """The body of a chat request."""
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **GenerationBody.unsupported,
+        "suffix": ("",),
+    }
+
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -23,7 +32,7 @@ class ChatBody(GenerationBody, Conversation):
 
 async def create_chat_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, ChatBody)
-    reply, card = Reply(body, _ChatShape(body.uses_functions)), service.card(body.model)
+    card = service.card(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -36,11 +45,16 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
         skip_special_tokens=body.skip_special_tokens,
         constraint=body.constraint(),
     )
-    return await reply.send(http, [await service.prepare(request)])
+    generation = await service.prepare(request)
+    return await Reply(body, _ChatShape(body.uses_functions), [generation]).send(http)
 
 
 class _ChatShape:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """How a chat reply spells a choice."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, uses_functions: bool) -> None:
         self._uses_functions = uses_functions
@@ -58,15 +72,13 @@ class _ChatShape:
         return {"delta": role | content | extras, **self._ending(delta)}
 
     def _extras(self, delta: Delta) -> Json:
-        merged = Delta()
-        merged.extend(delta)  # the SDK wants each call once in a chunk
         extras: Json = {}
         if delta.reasoning:  # clients know it by either name
             extras = {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
-        if merged.calls and self._uses_functions:
-            extras["function_call"] = _tool_call(merged.calls[0])["function"]
-        elif merged.calls:
-            extras["tool_calls"] = [_tool_call(call) for call in merged.calls]
+        if delta.calls and self._uses_functions:
+            extras["function_call"] = _tool_call(delta.calls[0])["function"]
+        elif delta.calls:
+            extras["tool_calls"] = [_tool_call(call) for call in delta.calls]
         return extras
 
     def _ending(self, delta: Delta) -> Json:

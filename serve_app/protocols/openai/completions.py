@@ -7,16 +7,17 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from serve_app.errors import RequestError
-from serve_app.protocols.http import read_body, visit_of
+from serve_app.markup.tool_formats import OBSERVATION
+from serve_app.protocols.http import context_of, read_body
 from serve_app.protocols.limits import AtMost
 from serve_app.protocols.openai.replies import Reply, token_bytes, token_text
 from serve_app.protocols.openai.schema import GenerationBody, TopLogprobs
 from serve_app.protocols.wire import Items, Json, Wire
 from serve_app.service import Service
-from serve_app.text.tools.react import OBSERVATION
-from serve_app.types import Delta, Request, ScoredToken, Text
+from serve_app.types import Delta, Prompt, Request, ScoredToken, Text
 
-_DEFAULT_MAX_TOKENS, _MAX_CHOICES = 256, 2048
+_DEFAULT_MAX_TOKENS = 256
+_MAX_CHOICES = 2048
 
 
 def _as_prompts(value: Any) -> Any:
@@ -34,25 +35,39 @@ ManyPrompts = Annotated[Items[OnePrompt], Field(min_length=1), BeforeValidator(A
 
 
 class _Prompts(Wire):
+    """One prompt or several, told apart first so that an error names the right place."""
+
     one: OnePrompt = Field("", alias="<one>")
     many: ManyPrompts = Field([], alias="<many>")
 
 
 class CompletionBody(GenerationBody):
+    """The body of a completion request."""
+
     prompt: Annotated[
         _Prompts, BeforeValidator(_as_prompts, json_schema_input_type=OnePrompt | ManyPrompts)
     ]
+    suffix: str = ""
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
     functions: Items[Json] = Field([])  # for a ReAct prompt that the client wrote itself
 
+    def prompts(self) -> list[Prompt]:
+        given = self.prompt.many or [self.prompt.one]
+        if self.suffix and (self.echo or not all(isinstance(one, str) for one in given)):
+            raise RequestError("'suffix' needs a 'prompt' that is text, and no 'echo'.", "suffix")
+        return [
+            Text(one, self.add_special_tokens, suffix=self.suffix) if isinstance(one, str) else one
+            for one in given
+        ]
+
 
 async def create_completion(service: Service, http: HttpRequest) -> Response:
     body = await read_body(http, CompletionBody)
-    reply, card = Reply(body, _CompletionShape(bool(body.functions))), service.card(body.model)
-    prompts = body.prompt.many or [body.prompt.one]
-    limits = visit_of(http.scope).limits
+    card = service.card(body.model)
+    prompts = body.prompts()
+    limits = context_of(http.scope).limits
     if len(prompts) * body.n > (most := max(_MAX_CHOICES, limits.prompts, limits.n)):
         raise RequestError(f"'prompt' and 'n' ask for more than {most} answers.", "prompt")
     default_limit = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
@@ -64,13 +79,17 @@ async def create_completion(service: Service, http: HttpRequest) -> Response:
         score_prompt=body.echo and body.logprobs is not None,
     )
     options = body.echo, body.skip_special_tokens, body.constraint()
-    texts = (Text(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts)
-    requests = [Request(card.name, prompt, sampling, *options) for prompt in texts]
-    return await reply.send(http, [await service.prepare(request) for request in requests])
+    requests = [Request(card.name, prompt, sampling, *options) for prompt in prompts]
+    generations = [await service.prepare(request) for request in requests]
+    return await Reply(body, _CompletionShape(bool(body.functions)), generations).send(http)
 
 
 class _CompletionShape:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    """How a completion reply spells a choice."""
+
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, has_functions: bool) -> None:
         self._has_functions = has_functions

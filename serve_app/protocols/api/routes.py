@@ -1,0 +1,108 @@
+"""Every HTTP and WebSocket route of the server."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from serve_app.config import Config
+from serve_app.protocols.anthropic import messages
+from serve_app.protocols.anthropic.request import CountBody, MessagesBody
+from serve_app.protocols.api.middleware import GateMiddleware, routing_error
+from serve_app.protocols.api.openapi import describe_api
+from serve_app.protocols.gate import Gate, OnFinished
+from serve_app.protocols.http import context_of
+from serve_app.protocols.openai import chat, completions, responses, tokens
+from serve_app.protocols.openai.responses_request import ResponsesBody
+from serve_app.protocols.sockets import exllama, textgen
+from serve_app.protocols.sockets.connection import serve_socket
+from serve_app.protocols.wire import Json
+from serve_app.service import Service
+from serve_app.types import ModelCard
+from serve_app.web import add_page
+
+Handler = Callable[[Service, Request], Awaitable[Response | Json]]
+
+_POSTS: dict[str, tuple[Handler, Any]] = {
+    "/v1/chat/completions": (chat.create_chat_completion, chat.ChatBody),
+    "/v1/completions": (completions.create_completion, completions.CompletionBody),
+    "/v1/responses": (responses.create_response, ResponsesBody),
+    "/v1/messages": (messages.create_message, MessagesBody),
+    "/v1/messages/count_tokens": (messages.count_tokens, CountBody),
+    "/tokenize": (tokens.tokenize, tokens.TextBody | tokens.ConversationBody),
+    "/detokenize": (tokens.detokenize, tokens.TokensBody),
+}
+
+
+def create_api(service: Service, config: Config, on_finished: OnFinished | None = None) -> FastAPI:
+    # FastAPI's own documentation pages would load scripts from elsewhere.
+    api = FastAPI(title="Tokenray", docs_url=None, redoc_url=None, openapi_url=None)
+    gate = Gate(service, config, on_finished)
+    started = int(time.time())
+
+    def describe(card: ModelCard) -> Json:
+        fixed = {"object": "model", "created": started, "owned_by": "tokenray"}
+        parent = card.base if card.base != card.name else None
+        return {"id": card.name, **fixed, "max_model_len": card.max_context, "parent": parent}
+
+    @api.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @api.get("/status")
+    async def status() -> Json:
+        return await service.status()
+
+    @api.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [describe(card) for card in service.cards.values()]}
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        return describe(service.card(name))
+
+    @api.get("/tokenizer_info")
+    async def tokenizer_info(model: str | None = None) -> Json:
+        return await service.tokenizers.info(service.card(model).base)
+
+    @api.get("/openapi.json", include_in_schema=False)
+    @cache
+    def openapi() -> Json:  # not async, so FastAPI builds it on a thread
+        return describe_api(api, {path: body for path, (_, body) in _POSTS.items()}, config)
+
+    add_page(api)
+    for path, (handler, _) in _POSTS.items():
+        api.post(path, name=handler.__name__)(_endpoint(handler))
+
+    @api.websocket("/api/v1/stream")
+    async def textgen_socket(socket: WebSocket, model: str | None = None) -> None:
+        await serve_socket(socket, gate, partial(textgen.respond, model, config.echo_plain_prompts))
+
+    @api.websocket("/{_:path}")
+    async def exllama_socket(socket: WebSocket, model: str | None = None) -> None:
+        await serve_socket(socket, gate, partial(exllama.respond, model))
+
+    api.add_exception_handler(HTTPException, routing_error)
+    api.add_middleware(GateMiddleware, gate)
+    if config.allowed_origins:  # outermost: a preflight has no key, and a refusal must be readable
+        api.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-ID"],
+        )
+    return api
+
+
+def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        result = await handler(context_of(request.scope).service, request)
+        return result if isinstance(result, Response) else JSONResponse(result)
+
+    return endpoint

@@ -1,0 +1,150 @@
+"""From a protocol's request to a generation that is ready to run."""
+
+import asyncio
+import copy
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from serve_app.errors import RequestError, UnknownModelError, context_overflow
+from serve_app.routing.failover import Failover, Replicas
+from serve_app.service.generation import Generation
+from serve_app.service.tool_formats import ToolFormatNames
+from serve_app.service.usage import UsageCounter
+from serve_app.text.vocabulary import Vocabulary
+from serve_app.types import (
+    Chat,
+    Constraint,
+    Encoded,
+    Job,
+    ModelCard,
+    Prompt,
+    Request,
+    RequestRecord,
+    SamplingParams,
+    Text,
+)
+
+
+class Tokenizers(Protocol):
+    """The tokenizers of all models, wherever they run."""
+
+    async def encode(
+        self, model: str, prompt: Prompt, constraint: Constraint | None
+    ) -> Encoded: ...
+
+    async def tokenize(self, model: str, text: Text) -> list[int]: ...
+
+    async def info(self, model: str) -> dict[str, Any]: ...
+
+    async def vocabulary(self, model: str) -> Vocabulary: ...
+
+
+class Service:
+    """The models that are served, as the protocols see them."""
+
+    def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
+        self._models = {model.card.name: Failover(model) for model in models}
+        self.tokenizers = tokenizers
+        self._tool_formats = ToolFormatNames()
+        self._record = RequestRecord("")
+        self.cards = {
+            name: replace(model.card, name=name)
+            for model in models
+            for name in (model.card.name, *model.card.adapters)
+        }
+
+    def for_request(self, record: RequestRecord) -> "Service":
+        """The same service, with all that it does counted to `record`."""
+        bound = copy.copy(self)
+        bound._record = record
+        return bound
+
+    def card(self, name: str | None) -> ModelCard:
+        """The named model; the first answers requests that name none."""
+        if not name:
+            return next(iter(self.cards.values()))
+        if name not in self.cards:
+            served = ", ".join(self.cards)
+            problem = f"The model {name[:200]!r} does not exist. This server has: {served}."
+            raise UnknownModelError(problem, "model")
+        return self.cards[name]
+
+    async def status(self) -> dict[str, Any]:
+        reports = await asyncio.gather(*(m.replicas.status() for m in self._models.values()))
+        models = dict(zip(self._models, reports, strict=True))
+        # A tokenizer that could not be loaded would log an error each time it was asked.
+        working = [name for name, report in models.items() if report["state"] != "failed"]
+        formats = await self._tool_formats.names(self.tokenizers.info, working)
+        return {
+            "models": {name: models[name] | {"tool_format": formats.get(name)} for name in models}
+        }
+
+    async def prepare(self, request: Request) -> Generation:
+        """Tokenize and check a request, so that nothing is refused once a stream has begun."""
+        card = self.card(request.model)
+        sampling = request.sampling
+        self._record.model = card.name
+        check_ids(sampling.logit_bias, card, "logit_bias")
+        check_ids(sampling.stop_token_ids, card, "stop_token_ids")
+        if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+            raise RequestError("'min_tokens' is greater than 'max_tokens'.", "min_tokens")
+        prompt = await self._encode(request, card)
+        vocabulary = await self.tokenizers.vocabulary(card.base)
+        job = Job(
+            prompt.tokens,
+            _settle(sampling, card, prompt, vocabulary),
+            adapter=card.name if card.name != card.base else None,
+            media=prompt.media,
+            encoder_decoder=card.encoder_decoder,
+            grammar=prompt.grammar,
+            tenant=self._record.key,
+            task="score" if sampling.max_tokens == 0 else "generate",
+        )
+        failover = self._models[card.base]
+        counter = UsageCounter(self._record)
+        return Generation(request, job, vocabulary, prompt.markup, failover, counter)
+
+    async def _encode(self, request: Request, card: ModelCard) -> Encoded:
+        prompt = request.prompt
+        field = "messages" if isinstance(prompt, Chat) else "prompt"
+        if isinstance(prompt, list) and not request.constraint:
+            encoded = Encoded(prompt)
+        else:
+            encoded = await self.tokenizers.encode(card.base, prompt, request.constraint)
+        if not encoded.tokens or (isinstance(prompt, Text) and not prompt.text + prompt.suffix):
+            raise RequestError(f"'{field}' is empty.", field)
+        needs_room = request.sampling.max_tokens != 0 and not card.encoder_decoder
+        if len(encoded.tokens) + needs_room > card.max_context:
+            raise context_overflow(card.max_context, len(encoded.tokens), field)
+        check_ids(encoded.tokens, card, field)
+        return encoded
+
+
+def _settle(
+    asked: SamplingParams, card: ModelCard, prompt: Encoded, vocabulary: Vocabulary
+) -> SamplingParams:
+    """Fill in what a replica cannot know, or must not choose for itself."""
+    stop_tokens = set(asked.stop_token_ids)
+    if not asked.ignore_eos:
+        ends = {*card.end_tokens, *prompt.end_tokens, vocabulary.end_token}
+        stop_tokens |= {end for end in ends if end is not None and 0 <= end < card.vocabulary}
+    settled = replace(
+        asked,
+        seed=secrets.randbits(63) if asked.seed is None else asked.seed,
+        stop=[*asked.stop, *prompt.stop],
+        stop_token_ids=sorted(stop_tokens),
+    )
+    if card.encoder_decoder:
+        most = card.max_context - 1  # the decoder starts with a token of its own
+        limit = most if asked.max_tokens is None else min(most, asked.max_tokens)
+        return replace(settled, max_tokens=limit, score_prompt=False)
+    return settled
+
+
+def check_ids(tokens: Iterable[int], card: ModelCard, field: str) -> None:
+    for token in tokens:
+        if not 0 <= token < card.vocabulary:
+            problem = f"'{field}' has token id {token}; ids run from 0 to {card.vocabulary - 1}."
+            raise RequestError(problem, field)
