@@ -15,7 +15,7 @@ from serve_app.planning.gpu_memory import GIB
 from serve_app.planning.machine import available_memory
 from serve_app.runners.registry import BUILT_IN, import_runner, runner_name
 
-_COLUMNS = ["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS"]
+_COLUMNS = ["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS", "TOOLS"]
 _VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 
@@ -70,7 +70,18 @@ def _row(spec: ModelSpec, plan: ModelPlan) -> list[object]:
     if spec.config.gpu_share:
         device += f" (gpu: {spec.config.gpu_share:g})"
     size = "unknown" if plan.weight_bytes is None else f"{plan.weight_bytes / GIB:.2f} GiB"
-    return [spec.card.name, runner, device, spec.card.max_context, size, _VERDICTS[plan.fits]]
+    fits = _VERDICTS[plan.fits]
+    return [spec.card.name, runner, device, spec.card.max_context, size, fits, _tool_format(spec)]
+
+
+def _tool_format(spec: ModelSpec) -> str:
+    from serve_app.text.encoder import tool_format_name  # brings transformers with it
+
+    try:
+        return tool_format_name(spec)
+    except SetupError as error:
+        print(f"model {spec.card.name!r}: {error}", file=sys.stderr)
+        return "unknown"
 
 
 def _gpu_memories() -> list[int]:

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -107,20 +108,31 @@ def test_check_and_a_replica_agree_on_what_fits(models, quantize, fits, tmp_path
         monkeypatch.setattr(module, "available_memory", lambda half=half: half)
     result = run("check", write_config(tmp_path, [{"source": str(folder), "quantize": quantize}]))
     if fits:
-        assert rows(result)[0][-1] == "yes"
+        assert rows(result)[0][5] == "yes"
         assert rows(result)[0][1] == engine_for(folder, quantize=quantize).runner.name
     else:
         with pytest.raises(SetupError) as refused:
             engine_for(folder, quantize=quantize)
-        assert rows(result)[0][-1] == "no"
+        assert rows(result)[0][5] == "no"
         assert str(refused.value) in result.stderr
+
+
+def test_the_tool_format_is_the_models_own_or_the_chosen_one(smollm, models, tmp_path):
+    entries = [
+        {"source": str(smollm), "name": "own"},
+        {"source": str(smollm), "name": "chosen", "tool_format": "ReAct"},
+        {"source": str(models / "my llama"), "name": "mute"},
+    ]
+    result = run("check", write_config(tmp_path, entries))
+    assert [row[6] for row in rows(result)[:3]] == ["smollm2", "react", "unknown"]
+    assert re.match("model 'mute': .* tokenizer", result.stderr)
 
 
 def test_models_share_the_memory(smollm, tmp_path, monkeypatch):
     monkeypatch.setattr(check, "available_memory", lambda: 0.4 * GIB)  # each takes 0.25
     config = write_config(tmp_path, [{"source": str(smollm), "name": name} for name in "ab"])
     result = run("check", config)
-    assert [row[-2:] for row in rows(result)[:2]] == [["0.25 GiB", "yes"], ["0.25 GiB", "no"]]
+    assert [row[4:6] for row in rows(result)[:2]] == [["0.25 GiB", "yes"], ["0.25 GiB", "no"]]
     assert result.exit_code == 1 and "model 'b': its weights need" in result.stderr
 
 
@@ -136,4 +148,4 @@ def test_the_hub_tells_the_size_of_weights_that_are_not_here(
     monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda *_, **__: headers)
     monkeypatch.setattr(check, "_gpu_memories", lambda: [24 * GIB])
     result = run("check", write_config(tmp_path, [{"source": "big/model", "gpu": gpu}]))
-    assert rows(result)[0][2:] == [f"cuda (gpu: {gpu})", "256", "14.00 GiB", fits]
+    assert rows(result)[0][2:6] == [f"cuda (gpu: {gpu})", "256", "14.00 GiB", fits]

@@ -93,7 +93,7 @@ class JinjaTemplate:
                 messages, tools=tools, chat_template=self._source, **options
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise _TemplateError(first_line(error)) from None
+            raise _TemplateError(self._tool_text.without_secret(first_line(error))) from None
 
 
 class PlainTemplate:

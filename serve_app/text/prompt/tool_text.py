@@ -35,6 +35,10 @@ class ToolText:
         opening = f'{{% filter replace("{self._secret}", "") %}}\n'
         return mention + opening + template.removesuffix("\n") + "{% endfilter %}"
 
+    def without_secret(self, text: str) -> str:
+        """For text that a client may see, such as a template's error that quotes a message."""
+        return text.replace(self._secret, "")
+
     def with_instructions(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
         definitions = [definition(tool) for tool in tools]
         example = [("tool_name", {"parameter": "value"})]
