@@ -171,8 +171,8 @@ def test_a_strict_call_is_optional_and_parses(model, random):
     # Nudge the model into an opening: once used, each of its tokens falls behind the next.
     openings = {
         "hermes": "<tool_call>",
-        "llama3": '{"name":"now","parameters":',
-        "react": "Action: now Action Input :",
+        "llama3": '{"name":"now"',
+        "react": "Action: now\n",
     }
     opening = openings.get(model[0], "[TOOL_CALLS]")
     tokens = random.post("/tokenize", {"prompt": opening}).json()["tokens"]

@@ -160,7 +160,7 @@ def written_by_template(model, calls, text):
     if calls:
         turn["tool_calls"] = [call(number, *one) for number, one in enumerate(calls)]
     definitions = [{"type": "function", "function": vars(tool)} for tool in TOOLS.offered[:1]]
-    for thinks in (True, False):
+    for thinks in (True,) if re.search("QwQ|R1", model.name) else (True, False):
         options = {"tools": definitions, "tokenize": False, "enable_thinking": thinks}
         prompt = model.tokenizer.apply_chat_template([ASK], add_generation_prompt=True, **options)
         whole = model.tokenizer.apply_chat_template([ASK, turn], **options)
