@@ -21,7 +21,7 @@ MAX_TOKENS = 128
 Calls = list[tuple[str, Any]]
 
 
-def ask_server(url: str, model: str, temperature: float, question: Question) -> Calls:
+def ask_server(url: str, model: str, temperature: float | None, question: Question) -> Calls:
     body: Json = {
         "model": model,
         "messages": [{"role": "user", "content": question.text}],
@@ -125,7 +125,7 @@ def main() -> None:
     server = targets.add_parser("server")
     server.add_argument("url")
     server.add_argument("model")
-    server.add_argument("--temperature", type=float, default=0.0)
+    server.add_argument("--temperature", type=float, help="by default, none is sent")
     targets.add_parser("transformers").add_argument("source")
     options = parser.parse_args()
     if options.target == "server":

@@ -86,6 +86,10 @@ class Chat:
     continue_final: bool = False  # go on with the last message, which is the assistant's
     add_generation_prompt: bool = True
 
+    @property
+    def may_call_tools(self) -> bool:
+        return self.tools is not None and self.tools.choice != "none"
+
 
 @dataclass(frozen=True)
 class Text:

@@ -23,6 +23,8 @@ from serve_app.types import ModelCard, SamplingParams, Tool, Tools
 
 Item = TypeVar("Item")
 Schema = TypeVar("Schema", bound=BaseModel)
+_DRAW_SETTINGS = {"temperature", "top_p", "top_k", "min_p", "seed"}
+
 Json = dict[str, Any]
 
 MAX_TOOLS = 512
@@ -110,10 +112,16 @@ def validate(schema: type[Schema], data: Any, limits: Limits, strict: bool | Non
         raise RequestError(f"Invalid '{field}': {problem}.", field) from None
 
 
-def sampling(card: ModelCard, **given: Any) -> SamplingParams:
-    """What was given, over the model's defaults."""
+def sampling(card: ModelCard, prefers_greedy: bool = False, **given: Any) -> SamplingParams:
+    """What was given, over the model's defaults.
+
+    With `prefers_greedy` it is greedy, as in transformers, unless either says how to draw.
+    """
     stated = {name: value for name, value in given.items() if value is not None}
-    return SamplingParams(**{**card.sampling_defaults, **stated})
+    settings = {**card.sampling_defaults, **stated}
+    if prefers_greedy and not settings.keys() & _DRAW_SETTINGS:
+        settings["temperature"] = 0.0
+    return SamplingParams(**settings)
 
 
 def text_part(text: str | None) -> Json:

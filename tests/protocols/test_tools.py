@@ -88,6 +88,31 @@ def test_parallel_calls_and_their_results(model, scripted):
     assert all(text in scripted.model.prompt for text in (ARGUMENTS, "drizzle", "noon"))
 
 
+@pytest.mark.parametrize(
+    ("more", "temperature"),
+    [
+        ({}, 0),
+        ({"temperature": 0.6}, 0.6),
+        ({"seed": 1}, 1),
+        ({"top_p": 0.9}, 1),
+        ({"n": 2}, 1),
+        ({"tool_choice": "none"}, 1),
+    ],
+)
+def test_with_tools_an_answer_is_greedy_unless_asked_otherwise(scripted, more, temperature):
+    scripted.model.script = ["No."] * more.get("n", 1)
+    scripted.client.chat.completions.create(model="", messages=ASK, tools=TOOLS, **more)
+    assert scripted.model.jobs[-1].sampling.temperature == temperature
+
+
+def test_so_it_is_on_the_other_apis(scripted):
+    scripted.model.script = ["No."] * 2
+    scripted.client.responses.create(model="", input=ASK, tools=[{"type": "function", "name": "f"}])
+    tools = [{"name": "f", "input_schema": CITY}]
+    scripted.anthropic.messages.create(model="", messages=ASK, tools=tools, max_tokens=9)
+    assert [job.sampling.temperature for job in scripted.model.jobs[-2:]] == [0, 0]
+
+
 def test_one_call_only(model, scripted):
     choice = both_ways(scripted, TWO_CALLS[model[0]], tools=TOOLS, parallel_tool_calls=False)
     assert calls_of(choice) == [("weather", ARGUMENTS)]

@@ -103,5 +103,6 @@ class MessagesBody(CountBody):
         constraint = (
             Constraint("json", format.json_schema, "output_config.format") if format else None
         )
-        sampling = wire.sampling(card, stop=self.stop_sequences, **given)
-        return Request(card.name, self.chat(), sampling, constraint=constraint)
+        chat = self.chat()
+        sampling = wire.sampling(card, chat.may_call_tools, stop=self.stop_sequences, **given)
+        return Request(card.name, chat, sampling, constraint=constraint)

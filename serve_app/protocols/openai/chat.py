@@ -36,11 +36,15 @@ async def create_chat_completion(service: Service, http: HttpRequest) -> Respons
     if body.top_logprobs and not body.logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    chat = body.chat()
     request = Request(
         card.name,
-        body.chat(),
+        chat,
         body.sampling(
-            card, max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None
+            card,
+            prefers_greedy=chat.may_call_tools and body.n == 1,
+            max_tokens=limit,
+            logprobs=body.top_logprobs if body.logprobs else None,
         ),
         skip_special_tokens=body.skip_special_tokens,
         constraint=body.constraint(),

@@ -68,5 +68,5 @@ class ResponsesBody(Wire):
         format = self.text.format
         limits = {"max_tokens": self.max_output_tokens, "top_p": self.top_p}
         constraint = ResponseFormat(type=format.type, json_schema=format).constraint("text.format")
-        sampling = wire.sampling(card, temperature=self.temperature, **limits)
+        sampling = wire.sampling(card, chat.may_call_tools, temperature=self.temperature, **limits)
         return Request(card.name, chat, sampling, constraint=constraint)

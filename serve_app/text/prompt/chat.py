@@ -46,7 +46,7 @@ class ChatEncoder:
             )
 
     def encode(self, chat: Chat, constraint: Constraint | None) -> Encoded:
-        tools = chat.tools if chat.tools and chat.tools.choice != "none" else None
+        tools = chat.tools if chat.may_call_tools else None
         template = self._with_tools if tools else self._without_tools
         prompt = template.encode(self._with_thinking_switch(chat), tools.offered if tools else [])
         turn = Turn(
