@@ -26,10 +26,10 @@ def ask_server(url: str, model: str, temperature: float | None, question: Questi
         "model": model,
         "messages": [{"role": "user", "content": question.text}],
         "tools": question.tools,
-        "temperature": temperature,
-        "seed": QUESTIONS.index(question),
         "max_tokens": MAX_TOKENS,
     }
+    if temperature is not None:
+        body |= {"temperature": temperature, "seed": QUESTIONS.index(question)}
     reply = requests.post(f"{url}/v1/chat/completions", json=body, timeout=600)
     reply.raise_for_status()
     [choice] = reply.json()["choices"]
