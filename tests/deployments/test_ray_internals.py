@@ -47,6 +47,8 @@ def is_private_use(node):
         hidden = any(is_private(name) or name in BACK_DOORS for name in names)
         return hidden or not modules <= PUBLIC_MODULES
     match node:
+        case ast.Attribute(value=ast.Name("os"), attr="_exit"):  # Python's own, and public
+            return False
         case ast.Attribute(value=ast.Name("self"), attr=name) | ast.FunctionDef(name=name):
             return is_private(name) and hasattr(RequestRouter, name)
         case ast.AsyncFunctionDef(name=name):

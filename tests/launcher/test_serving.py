@@ -22,6 +22,8 @@ from numba.core.caching import UserProvidedCacheLocator
 from serve_app.kernels.cpu import jit
 from tests.support.server import BIN, ROOT, Clients, free_port, wait_for, write_config
 
+pytestmark = pytest.mark.slow  # each starts a Ray of its own
+
 
 def test_a_model_that_fails_to_load_ends_the_launch(model, tmp_path):
     (tmp_path / "my model/model.safetensors").write_bytes(b"cut short")

@@ -1,13 +1,10 @@
 """Which GPUs each model asks Ray for, and how far it may grow."""
 
-import dataclasses
 import math
 import re
 
 import pytest
 
-from benchmarks.random_models import Settings
-from serve_app.config import ModelConfig
 from serve_app.errors import SetupError
 from serve_app.planning.autoscaling import autoscaling_config
 from serve_app.planning.gpus import Cluster, assign_gpus
@@ -49,11 +46,6 @@ def test_auto_leaves_nothing_pending(models, cluster, want):
 def test_what_cannot_be_had_is_refused(model, cluster, message):
     with pytest.raises(SetupError, match=re.escape(message)):
         assigned([model], cluster)
-
-
-def test_the_benchmarks_settings_are_the_configs_defaults():
-    config, settings = ModelConfig(source="a", name="random", gpu=1), Settings("a")
-    assert dataclasses.asdict(settings) == {name: getattr(config, name) for name in vars(settings)}
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_over_grpc(server):
 
 def test_images_and_pixels(tmp_path):
     tiny_vision_model(tmp_path, "llava")
-    encoder = Encoder(replace(spec_for(tmp_path), stated_limits=Limits(images=2, image_pixels=20)))
+    encoder = Encoder(replace(spec_for(tmp_path), limits=Limits(images=2, image_pixels=20)))
 
     def encode(*images):
         parts = [{"type": "image", "url": data_url(encoded(image))} for image in images]

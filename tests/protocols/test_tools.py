@@ -136,7 +136,9 @@ def test_a_call_of_an_unknown_tool_is_text(model, scripted):
 
 def test_a_stop_string_does_not_cut_a_call(random):
     options = {"model": "m", "messages": ASK, "tools": TOOLS[:1], "tool_choice": "required"}
-    [choice] = random.client.chat.completions.create(**options, stop=["Input", "city"]).choices
+    [choice] = random.client.chat.completions.create(
+        **options, seed=0, stop=["Input", "city"]
+    ).choices
     assert set(check_calls(choice)) == {"weather"}
 
 

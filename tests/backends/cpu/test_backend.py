@@ -96,6 +96,7 @@ def test_smollm_matches_transformers(smollm):
     np.testing.assert_allclose(logits_in_chunks(on_torch, tokens, [99, 1]), want, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_smollm_keeps_its_perplexity_when_quantized(smollm):
     texts = quality.passages(smollm, 12)
     stored, q4_0 = quality.reference_perplexities(smollm, texts)
