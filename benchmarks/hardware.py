@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from serve_app.kernels.cpu import dot
@@ -52,6 +53,8 @@ def _multiply_floats(e: Emitter, _: Value, out: Value) -> None:
 def _multiply_bytes(e: Emitter, _: Value, out: Value) -> None:
     """Unpacking 4-bit codes and multiplying them, from the first cache and with no scales."""
     with e.loop(I64(_ROUNDS)):
+        # As if this wrote to memory; or LLVM would see that all rounds are alike, and run just one.
+        e.ir.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
         rows = [e.at(out, row, 64) for row in range(_BYTE_ROWS)]
         for row, product in zip(rows, dot.block_products(e, 4, e.at(out, 2048), rows), strict=True):
             e.store(product, e.at(row, 1024))

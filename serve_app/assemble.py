@@ -9,6 +9,7 @@ from serve_app.engine.config import EngineConfig
 from serve_app.engine.core import Engine
 from serve_app.engine.draft_model import ModelDrafter
 from serve_app.engine.ngrams import NgramDrafter
+from serve_app.engine.pooling_engine import PoolingEngine
 from serve_app.engine.runner import Runner
 from serve_app.engine.self_test import ModelFailedError
 from serve_app.engine.speculation import RowCosts, Speculator
@@ -42,7 +43,7 @@ def load_engine(description: ModelDescription) -> Engine:
     if not engine.runner.cache_spec.can_undo_step:
         if drafter:
             raise SetupError(f"the {engine.runner.name} runner cannot use a 'draft'; leave it out")
-    elif config.speculate:
+    elif config.speculate and not description.pooling:
         engine.speculator = Speculator(drafter or NgramDrafter(), _row_costs(config))
     return engine
 
@@ -55,7 +56,9 @@ def open_model(description: ModelDescription, max_cache_tokens: int = sys.maxsiz
         name: read_adapter(files.weights_folder()) for name, files in description.adapters.items()
     }
     team = Team(thread_count(config))
-    return LoadContext(config, description.card, checkpoint, adapters, team, max_cache_tokens)
+    return LoadContext(
+        config, description.card, checkpoint, adapters, team, max_cache_tokens, description.pooling
+    )
 
 
 def _survey_machine(config: EngineConfig) -> Machine:
@@ -80,7 +83,13 @@ def _load_draft(draft: ModelDescription, target: ModelDescription) -> ModelDraft
 
 
 def _tested_engine(runners: list[str], context: LoadContext) -> Engine:
-    engine = Engine(_first_able(runners, context), context.config.max_batch)
+    runner = _first_able(runners, context)
+    if not context.pooling:
+        engine = Engine(runner, context.config.max_batch)
+    elif runner.pooler:
+        engine = PoolingEngine(runner, context.config.max_batch, runner.pooler)
+    else:
+        raise SetupError(f"the {runner.name} runner cannot {context.card.task}")
     try:
         engine.self_test()  # also compiles or loads the kernels, which no request should wait for
     except ModelFailedError as error:

@@ -17,12 +17,14 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    StringConstraints,
     ValidationError,
     model_validator,
 )
 
 from serve_app.errors import SetupError, describe_invalid
 from serve_app.markup.tool_formats import TOOL_FORMATS
+from serve_app.types import ModelTask
 
 KEYS_VARIABLE = "TOKENRAY_API_KEYS"
 MAX_JSON_DEPTH = 200  # the parser's own limit
@@ -50,6 +52,8 @@ AnyCase = BeforeValidator(_word)
 Auto = BeforeValidator(_auto_is_unset)
 FormatName = Annotated[str, AnyCase, AfterValidator(_known_format)]
 Origin = Annotated[str, AnyCase, AfterValidator(_without_slash)]
+PoolingMode = Literal["mean", "cls", "last", "max"]
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]  # as in "query: "
 
 
 def unknown_key(key: object, known: list[str]) -> ValueError:
@@ -82,6 +86,7 @@ class ModelConfig(Section):
     source: str = Field(min_length=1)
     name: str = Field(default_factory=lambda data: data.get("source", ""), min_length=1)
     revision: str | None = None
+    task: Annotated[Annotated[ModelTask, AnyCase] | None, Auto] = None
     tokenizer: str | None = None
     chat_template: str | None = None
     tool_format: Annotated[FormatName | None, Auto] = None
@@ -102,6 +107,12 @@ class ModelConfig(Section):
     max_queue: int = Field(default=256, ge=0)
     speculate: bool = True
     draft: str | None = None
+    pooling: Annotated[Annotated[PoolingMode, AnyCase] | None, Auto] = None
+    normalize: Annotated[bool | None, Auto] = None
+    dense_layers: Annotated[bool | None, Auto] = None
+    prompts: dict[str, Verbatim] = {}
+    default_prompt: str | None = None
+    truncate: bool = False
     autoscaling: dict[str, Any] = {}
 
     @model_validator(mode="after")
@@ -135,6 +146,7 @@ class Limits(Section):
     json_depth: int = Field(default=MAX_JSON_DEPTH, ge=8, le=MAX_JSON_DEPTH)
     messages: PositiveInt = 10_000
     prompts: PositiveInt = 2048
+    inputs: PositiveInt = 8192
     n: PositiveInt = 128
     stop_strings: NonNegativeInt = 64
     images: NonNegativeInt = 16

@@ -8,10 +8,12 @@ from typing import Any
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError, first_line, naming_model
 from serve_app.runners.registry import candidates
-from serve_app.types import ModelCard
+from serve_app.tasks import describe_pooling, find_task, unused_positions, vector_size
+from serve_app.types import ModelCard, ModelTask
 from serve_app.weights.files import ModelFiles, read_json
 from serve_app.weights.formats.registry import quantized_format, read_settings
 from serve_app.weights.lora import adapter_settings
+from serve_app.weights.pooling import PoolingSpec
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
@@ -30,6 +32,7 @@ class ModelDescription:
     runners: list[str]  # import paths, in the order to try
     sees_images: bool
     draft: "ModelDescription | None"
+    pooling: PoolingSpec | None  # None if it generates
 
     @property
     def used_draft(self) -> "ModelDescription | None":
@@ -50,16 +53,21 @@ def describe_model(
             adapter_settings(adapter.folder())
         settings = _with_defaults(config_json, folder, config.trust_remote_code)
         generation = read_json(folder / "generation_config.json", required=False)
+        task = find_task(config, folder, config_json)
+        pooling = describe_pooling(config, task, folder, settings)
         card = _card(config, settings, generation)
+        if pooling:
+            card = _pooling_card(card, config, task, pooling, settings)
         return ModelDescription(
             config,
             card,
             files,
             config_json,
             adapters,
-            runners=candidates(config, runners or {}),
+            runners=candidates(config, runners or {}, task),
             sees_images="vision_config" in settings,
             draft=_describe_draft(config.draft, config, card) if config.draft else None,
+            pooling=pooling,
         )
 
 
@@ -105,6 +113,8 @@ def _with_defaults(stated: dict[str, Any], folder: Path, trust_code: bool) -> di
 
 def _card(config: EngineConfig, model: dict[str, Any], generation: dict[str, Any]) -> ModelCard:
     limit = next((model[key] for key in _CONTEXT_KEYS if model.get(key)), None)
+    if limit:
+        limit -= unused_positions(model)
     if limit and (config.max_context or 0) > limit:
         raise SetupError(f"max_context is {config.max_context}, above its {limit}")
     if "vocab_size" not in model:
@@ -123,6 +133,24 @@ def _card(config: EngineConfig, model: dict[str, Any], generation: dict[str, Any
         sampling_defaults=defaults,
         encoder_decoder=bool(model.get("is_encoder_decoder")),
         adapters=tuple(config.adapters),
+    )
+
+
+def _pooling_card(
+    card: ModelCard,
+    config: EngineConfig,
+    task: ModelTask,
+    pooling: PoolingSpec,
+    model: dict[str, Any],
+) -> ModelCard:
+    trained_for = min(card.max_context, int(pooling.max_tokens or card.max_context))
+    return replace(
+        card,
+        task=task,
+        max_context=config.max_context or trained_for,
+        encoder_decoder=False,
+        dimensions=vector_size(pooling, model) if task == "embed" else 1,
+        normalizes=pooling.normalize,
     )
 
 

@@ -98,6 +98,19 @@ def context_overflow(limit: int, tokens: int | str, field: str) -> ContextOverfl
     return error
 
 
+def input_too_long(limit: int, tokens: int | str, field: str) -> ContextOverflowError:
+    return ContextOverflowError(
+        f"This model's maximum context length is {limit} tokens, but '{field}' has {tokens} "
+        "tokens. Shorten it, or set 'truncate' in the request or the config.",
+        field,
+    )
+
+
+def unknown_token(token: int, vocabulary: int, field: str) -> RequestError:
+    problem = f"'{field}' has token id {token}; ids run from 0 to {vocabulary - 1}."
+    return RequestError(problem, field)
+
+
 def for_client(error: Exception) -> RequestError:
     """A fault of ours goes to the log, and the client hears only that there was one."""
     if isinstance(error, RequestError):

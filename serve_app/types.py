@@ -5,15 +5,18 @@ and gets `Progress`.
 """
 
 import time
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from serve_app.errors import RequestError
 from serve_app.markup.syntax import ReasoningFormat, ToolFormat
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
-Task: TypeAlias = Literal["generate", "score"]  # continue a prompt, or only compute it
+ModelTask: TypeAlias = Literal["generate", "embed", "rerank"]
+# A job's: continue a prompt; only compute it; or pool each input, into a vector or a rank's score.
+Task: TypeAlias = Literal["generate", "score", "embed"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,13 @@ class ModelCard:
     sampling_defaults: Mapping[str, Any]  # `SamplingParams` fields from generation_config.json
     encoder_decoder: bool = False  # then prompt and answer each have a context of their own
     adapters: Sequence[str] = ()
+    task: ModelTask = "generate"
+    dimensions: int = 0  # of an embedder's vectors
+    normalizes: bool = False  # then they have a length of 1
+
+    @property
+    def adapter(self) -> str | None:
+        return self.name if self.name != self.base else None
 
 
 @dataclass(frozen=True)
@@ -157,6 +167,40 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """What a protocol asks the service to embed; or, with a query, to rank."""
+
+    items: Sequence[str | Sequence[int]]  # texts, or token ids
+    field: str  # what the client called each, with {} for its index
+    query: str | None = None
+    instruction: str | None = None  # a prompt in the client's own words
+    prompt_names: Sequence[str] = ()  # else the first of these that the model has
+    needs_prompt: bool = False  # refuse if it has none of them
+    truncate: bool | None = None  # None leaves that to the config
+    max_tokens: int | None = None  # of each input, if that is less than the model's
+    max_document_tokens: int | None = None
+    first_index: int = 0  # of `items` in the request
+
+    def field_of(self, index: int) -> str:
+        return self.field.format(self.first_index + index)
+
+
+class InputSpan(NamedTuple):
+    """One input's part of a run of tokens. Its positions count from its own start."""
+
+    length: int
+    second_segment: int  # from here on the token type is 1: a pair's document
+    first_pooled: int = 0  # tokens before this are a prompt that the pooling leaves out
+
+
+class EncodedInputs(NamedTuple):
+    """Inputs as the tokenizer prepared them, end to end."""
+
+    tokens: "array[int]"
+    spans: list[InputSpan]
+
+
+@dataclass(frozen=True)
 class Usage:
     """Counts of tokens. Cached ones are among the prompt's, reasoning among the completion's."""
 
@@ -256,6 +300,7 @@ class Job:
     grammar: str | None = None  # in a form that llguidance takes
     tenant: str = ""  # jobs share cached prefixes, and a turn in the queue, only within a tenant
     task: Task = "generate"
+    inputs: Sequence[InputSpan] = ()  # to embed: the texts that `prompt` holds, end to end
 
 
 @dataclass(frozen=True)
@@ -276,6 +321,7 @@ class Progress:
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
+    vectors: Any = None  # in an embedding job's last report: a float32 array [inputs, dimensions]
 
     @property
     def is_last(self) -> bool:

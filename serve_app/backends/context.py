@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from serve_app.engine.cache_spec import CacheSpec
 from serve_app.engine.config import EngineConfig
 from serve_app.kernels.cpu.team import Team
 from serve_app.planning.machine import available_memory
@@ -9,6 +10,7 @@ from serve_app.planning.memory import kv_block_count
 from serve_app.types import ModelCard
 from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.lora import Adapter
+from serve_app.weights.pooling import PoolingSpec
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,19 @@ class LoadContext:
     adapters: dict[str, Adapter]
     team: Team
     max_cache_tokens: int  # the most that its KV cache may hold, whatever memory there is
+    pooling: PoolingSpec | None = None
+
+    @property
+    def generates(self) -> bool:
+        return self.pooling is None
 
     @property
     def quantized(self) -> bool:
         return bool(self.checkpoint.quantized_modules) or self.config.quantize != "none"
+
+    def max_rows(self, spec: CacheSpec) -> int:
+        """The most tokens in a step. An encoder's oldest text goes whole, beside the budget."""
+        return self.config.max_step_tokens + (0 if spec.causal else self.card.max_context)
 
     def host_block_count(self, block_bytes: int, context_blocks: int) -> int:
         """For a KV cache in main memory."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from serve_app.backends.context import LoadContext
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Embedding, Head, Linear, Norm
+from serve_app.models.ops import Embedding, Linear, Norm
 from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.formats.base import LinearWeight, pieces
 from serve_app.weights.lora import Adapter, LowRank, check_fit
@@ -27,16 +27,22 @@ def read_norm(checkpoint: Checkpoint, norm: Norm) -> NDArray[np.float32]:
     return np.array(rows, np.float32)
 
 
-def read_positions(checkpoint: Checkpoint, table: Embedding) -> NDArray[Any]:
-    return checkpoint.tensor(f"{table.name}.weight", (table.rows, table.width))
+def read_table(checkpoint: Checkpoint, table: Embedding | None) -> NDArray[Any] | None:
+    """One of positions or of token types, if the model has it."""
+    if table is None:
+        return None
+    return checkpoint.tensor(f"{table.name}.weight", (table.rows, table.width))[table.first_row :]
 
 
-def read_embedding_and_head(checkpoint: Checkpoint, head: Head) -> list[LinearWeight]:
-    """Just one weight, if it is to serve as both."""
+def read_embedding_and_head(checkpoint: Checkpoint, graph: Graph) -> list[LinearWeight]:
+    """Just one weight, if it is to serve as both or there is no head."""
 
     def read(name: str) -> LinearWeight:
-        return checkpoint.linear(name, head.embedding.rows, head.embedding.width)
+        return checkpoint.linear(name, graph.embedding.rows, graph.embedding.width)
 
+    head = graph.head
+    if head is None:
+        return [read(graph.embedding.name)]
     if not head.tied or head.name in checkpoint.quantized_modules:
         return [read(head.embedding.name), read(head.name)]
     if not checkpoint.has_module(head.name):

@@ -35,10 +35,10 @@ def _is_stream_count(text: str) -> bool:
 
 
 def first_model(client: Client) -> str:
-    models = client.get("/v1/models", "data")
+    models = client.generating_models()
     if not models:
         raise ClientError(f"{client.url} lists no model; name one with --model")
-    return str(models[0]["id"])
+    return models[0]
 
 
 async def measure_server(

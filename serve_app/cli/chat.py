@@ -23,7 +23,7 @@ class ChatSession:
     def converse(self) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` its editing keys and history)
-        names = [model["id"] for model in self._client.get("/v1/models", "data")]
+        names = self._client.generating_models()
         model = self._settings.setdefault("model", next(iter(names), ""))
         if model not in names:
             raise ClientError(f"{self._client.url} has no model {model!r}, only {', '.join(names)}")

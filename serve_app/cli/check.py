@@ -15,7 +15,7 @@ from serve_app.planning.gpu_memory import GIB
 from serve_app.planning.machine import available_memory
 from serve_app.runners.registry import BUILT_IN, import_runner, runner_name
 
-_COLUMNS = ["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS", "TOOLS"]
+_COLUMNS = ["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS", "TOOLS", "TASK"]
 _VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 
@@ -71,7 +71,8 @@ def _row(spec: ModelSpec, plan: ModelPlan) -> list[object]:
         device += f" (gpu: {spec.config.gpu_share:g})"
     size = "unknown" if plan.weight_bytes is None else f"{plan.weight_bytes / GIB:.2f} GiB"
     fits = _VERDICTS[plan.fits]
-    return [spec.card.name, runner, device, spec.card.max_context, size, fits, _tool_format(spec)]
+    card = spec.card
+    return [card.name, runner, device, card.max_context, size, fits, _tool_format(spec), card.task]
 
 
 def _tool_format(spec: ModelSpec) -> str:

@@ -34,6 +34,10 @@ class Client:
         # A proxy named in the environment cannot reach this machine's loopback.
         self._session.trust_env = urlsplit(self.url).hostname not in _LOOPBACK_HOSTS
 
+    def generating_models(self) -> list[str]:
+        models = self.get("/v1/models", "data")  # those of other servers have no task
+        return [model["id"] for model in models if model.get("task", "generate") == "generate"]
+
     def get(self, path: str, field: str) -> Any:
         """One field of a route's JSON object."""
         with self._request("GET", path, timeout=(_CONNECT_TIMEOUT_S, 30)) as reply:

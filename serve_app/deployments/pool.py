@@ -23,6 +23,7 @@ from serve_app.types import Job, Progress
 _TICK_S = 0.5
 _RETRY_AFTER_S = 10
 _LARGE_PROMPT_TOKENS = 500_000
+_MANY_INPUTS = 100  # so many vectors of 8,192 numbers are 3 MiB
 
 
 class ReplicaPool:
@@ -118,7 +119,8 @@ class ReplicaPool:
 
 def _has_large_messages(job: Job) -> bool:
     """Whether the job, or a report on it, may be too large for Serve's quicker gRPC path."""
-    return bool(job.media) or job.sampling.score_prompt or len(job.prompt) > _LARGE_PROMPT_TOKENS
+    is_long = len(job.prompt) > _LARGE_PROMPT_TOKENS or len(job.inputs) > _MANY_INPUTS
+    return is_long or bool(job.media) or job.sampling.score_prompt
 
 
 async def _kill_stalled(actor_name: str) -> None:

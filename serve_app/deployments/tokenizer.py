@@ -22,7 +22,7 @@ from serve_app.deployments import ray_internals
 from serve_app.errors import RequestError, SetupError, UnavailableError, first_line
 from serve_app.text.grammars import STACK_BYTES
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
-from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
+from serve_app.types import Chat, Constraint, Encoded, EncodedInputs, Inputs, Prompt, Text
 
 if TYPE_CHECKING:
     from serve_app.text.encoder import Encoder
@@ -98,6 +98,17 @@ class TokenizerReplica:
                 self._cache[key] = pickled
         return encoded
 
+    async def encode_inputs(self, model: str, inputs: Inputs) -> EncodedInputs | RequestError:
+        besides = len(inputs.query or "") + len(inputs.instruction or "")
+        executor = self._executor_for(sum(len(item) + besides for item in inputs.items))
+        if not isinstance(inputs.items[0], str):  # these may need a download
+            executor = self._unknown_cost_executor
+        try:
+            encode = self._encoder(model).encode_inputs
+            return await asyncio.wrap_future(executor.submit(encode, inputs))
+        except RequestError as error:
+            return error
+
     async def tokenize(self, model: str, text: Text) -> list[int]:
         executor = self._executor_for(len(text.text))
         return await asyncio.wrap_future(executor.submit(self._encoder(model).tokenize, text))
@@ -140,6 +151,9 @@ class RemoteTokenizers:
 
     async def encode(self, model: str, prompt: Prompt, constraint: Constraint | None) -> Encoded:
         return cast(Encoded, await self._call("encode", model, prompt, constraint))
+
+    async def encode_inputs(self, model: str, inputs: Inputs) -> EncodedInputs:
+        return cast(EncodedInputs, await self._call("encode_inputs", model, inputs))
 
     async def tokenize(self, model: str, text: Text) -> list[int]:
         return cast(list[int], await self._call("tokenize", model, text))

@@ -13,6 +13,7 @@ from serve_app.types import Job
 Ints = NDArray[np.int32]
 
 NO_ADAPTER = -1
+_NEVER = 2**30
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class Batch:
     tokens: Ints  # [rows]
     positions: Ints  # [rows]
     row_sequences: Ints  # [rows]: each one's index in the arrays below
-    logit_rows: Ints  # the rows that need logits, ascending
+    logit_rows: Ints  # the rows that need logits, or that are pooled; ascending
     row_starts: Ints  # [sequences + 1]: each one's first row, and then the number of rows
     block_tables: Ints  # [sequences, blocks]
     adapters: Ints  # [sequences]: an index into the runner's `adapter_names`, or NO_ADAPTER
+    second_segments: Ints  # [sequences]: the position from which the token type is 1
     # Only a runner that keeps a cache of its own for each sequence reads the rest.
     sequence_ids: NDArray[np.int64]  # [sequences]
     prompt_lengths: Ints  # [sequences]
@@ -66,6 +68,9 @@ class Batch:
             row_starts=_ints([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
             block_tables=block_tables,
             adapters=_ints(adapters),
+            second_segments=_ints(
+                [j.inputs[0].second_segment if j.inputs else _NEVER for j in jobs]
+            ),
             sequence_ids=np.array([chunk.sequence_id for chunk in chunks], np.int64),
             prompt_lengths=_ints([len(job.prompt) for job in jobs]),
             media=[job.media for job in jobs],
@@ -79,6 +84,15 @@ class Batch:
     @property
     def row_adapters(self) -> Ints:
         return self.adapters[self.row_sequences]
+
+    @property
+    def token_types(self) -> Ints:
+        return (self.positions >= self.second_segments[self.row_sequences]).astype(np.int32)
+
+    @property
+    def lengths(self) -> Ints:
+        """Each sequence's, with this step's tokens."""
+        return self.positions[self.row_starts[1:] - 1] + 1
 
     def rows_by_adapter(self) -> dict[int, NDArray[np.intp]]:
         used = set(self.adapters.tolist()) - {NO_ADAPTER}

@@ -36,6 +36,13 @@ class CacheSpec:
     can_reuse_prefix: bool = True  # blocks hold the cache itself, and do not only count memory
     can_undo_step: bool = True  # positions can be computed again, after a wrong draft or a failure
     can_split_prompt: bool = True  # a prompt in chunks gives what it gives whole
+    causal: bool = True  # else tokens see later ones too, and a step must have its prompts whole
+
+    @classmethod
+    def of_encoder(cls, shape: AttentionShape) -> Self:
+        """Room for one layer's keys and values during a step, after which they are of no use."""
+        group = LayerGroup((0,), shape)
+        return cls((group,), can_reuse_prefix=False, can_split_prompt=False, causal=False)
 
     @classmethod
     def paged(cls, layers: Iterable[tuple[AttentionShape, int]]) -> Self:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from serve_app.types import ModelTask
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -14,6 +16,7 @@ class EngineConfig:
     source: str
     name: str = "model"
     revision: str | None = None
+    task: ModelTask | None = None
     trust_remote_code: bool = False
     runner: str | None = None
     adapters: Mapping[str, str] = field(default_factory=dict)
@@ -29,6 +32,11 @@ class EngineConfig:
     max_batch: int = 32
     speculate: bool = True
     draft: str | None = None
+    pooling: str | None = None
+    normalize: bool | None = None
+    dense_layers: bool | None = None
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None
 
     @property
     def max_step_tokens(self) -> int:

@@ -101,13 +101,16 @@ class Engine:
         if allocation is None:
             return
         try:
-            run_self_test(self.runner, allocation.blocks[0])
+            self._run_self_test(allocation.blocks[0])
         except Exception as error:
             others_hold_memory = isinstance(error, MemoryError) and self.scheduler.running
             if not others_hold_memory:
                 raise ModelFailedError(first_line(error)) from error
         finally:
             self.scheduler.pool.release(allocation.blocks)
+
+    def _run_self_test(self, block: int) -> None:
+        run_self_test(self.runner, block)
 
     def _draft(self, schedule: Schedule, room: int) -> Drafts:
         # More rows cost too much beside a prompt, and where memory has run out.
@@ -184,9 +187,12 @@ class Engine:
         # Rejected draft tokens lie beyond the computed ones, where nothing reads or publishes them.
         self.scheduler.advance(sequence, len(chunk.tokens) + accepted)
         if sequence.progress.is_last:
-            self.cancel(sequence)
-            # Only now, or a sequence that can never fit would be retried for ever.
-            self._token_limit = min(sys.maxsize, 2 * self._token_limit)
+            self._finish(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.cancel(sequence)
+        # Only now, or a sequence that can never fit would be retried for ever.
+        self._token_limit = min(sys.maxsize, 2 * self._token_limit)
 
     def _record(self, sequence: Sequence, row: SampleRow) -> None:
         scores = [row.score] if row.score else []
@@ -213,9 +219,10 @@ class Engine:
         sequence.progress.error = GenerationError(message)
 
     def _back_off(self, tokens: int) -> None:
-        """Preempt, and halve the next steps. What fails alone, with one token, cannot be served."""
+        """Preempt, and halve the next steps. What fails alone, in its least step, is not served."""
         running = self.scheduler.running
-        if tokens == 1 and len(running) == 1:
+        cannot_shrink = tokens == 1 or not self.runner.cache_spec.causal
+        if cannot_shrink and len(running) == 1:
             self._fail(running[0], "The model ran out of memory.")
             self._token_limit = sys.maxsize
             return

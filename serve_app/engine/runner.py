@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import CacheSpec
+from serve_app.engine.pooler import Pooler
 from serve_app.engine.sampling import Sampler
 
 
@@ -14,6 +15,7 @@ class Runner(Protocol):
     name: str
     device: str
     sampler: Sampler  # one that takes this runner's logits
+    pooler: Pooler | None  # if it embeds or reranks
     adapter_names: Sequence[str]
     cache_spec: CacheSpec
     block_count: int
@@ -23,6 +25,7 @@ class Runner(Protocol):
     def forward(self, batch: Batch) -> Any:
         """Cache the batch's keys and values, and return float32 [logit rows, vocabulary].
 
+        A runner with a pooler returns those rows' hidden states instead, as a NumPy array.
         The caller may change the result, which is valid until the next call. After a MemoryError
         the engine tries again with less. After any other error it looks for the sequence at
         fault, and stops for good if the runner cannot even pass a self-test.

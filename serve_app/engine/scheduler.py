@@ -42,6 +42,8 @@ class Scheduler:
 
     def schedule(self, budget: int, long_prompt_budget: int) -> Schedule:
         """Long prompts get only their part of the token budget, unless they are alone."""
+        if not self._runner.cache_spec.causal:
+            return self._schedule_whole(budget)
         counts: dict[Sequence, int] = {}
         for sequence in self.running:  # making room removes only from its end
             has_room = self._make_room(sequence)
@@ -80,6 +82,18 @@ class Scheduler:
     def preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         insort(self.waiting, sequence, key=_BY_ARRIVAL)
+
+    def _schedule_whole(self, budget: int) -> Schedule:
+        """The oldest prompt, however long it is; and then the shortest, within the budget."""
+        prompts = sorted(self.running + self.waiting, key=_BY_ARRIVAL)
+        schedule: Schedule = {}
+        for sequence in prompts[:1] + sorted(prompts[1:], key=lambda other: len(other.tokens)):
+            if schedule:
+                budget -= len(sequence.tokens)
+            if budget < 0 or not (sequence.blocks or self._admit(sequence)):
+                break
+            schedule[sequence] = _next_chunk(sequence, len(sequence.tokens))
+        return schedule
 
     def _ready_prompts(self) -> list[Sequence]:
         """Those that are under way and those that could start, oldest first."""
@@ -200,6 +214,8 @@ def _next_in_turn(prompts: list[Sequence]) -> Sequence:
 
 
 def _longest_chunk(sequence: Sequence) -> int:
+    if sequence.job.task == "embed":
+        return sequence.num_pending_tokens
     without_logits = sequence.next_logits_position - sequence.num_computed_tokens
     return min(sequence.num_pending_tokens, without_logits + _MAX_SCORED_ROWS)
 

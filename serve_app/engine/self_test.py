@@ -1,5 +1,7 @@
 """Telling a bad request from a bad model: a job that any working model can compute."""
 
+import numpy as np
+
 from serve_app.engine.batch import Batch, Chunk
 from serve_app.engine.runner import Runner
 from serve_app.engine.sampling import SampleRow
@@ -26,3 +28,9 @@ def run_self_test(runner: Runner, block: int) -> None:
                 raise ArithmeticError("its logits are not finite")
     finally:
         runner.release(_SEQUENCE_ID)
+
+
+def run_pooling_self_test(runner: Runner, block: int) -> None:
+    chunk = Chunk(_JOB.prompt, 0, [block], 1, _JOB, _SEQUENCE_ID)
+    if not np.isfinite(runner.forward(Batch.pack([chunk]))).all():
+        raise ArithmeticError("its hidden states are not finite")

@@ -21,7 +21,7 @@ class Sequence:
         self.id = 0  # set by the scheduler; a lower one arrived earlier
         self.tokens = array("i", [*job.prompt, *job.generated])
         self.num_prompt_tokens = len(job.prompt)
-        max_tokens = 0 if job.task == "score" else job.sampling.max_tokens
+        max_tokens = job.sampling.max_tokens if job.task == "generate" else 0
         wanted_length = max_context if max_tokens is None else len(job.prompt) + max_tokens
         self.max_length = min(max_context, wanted_length)
         self.stop_tokens = frozenset(job.sampling.stop_token_ids)

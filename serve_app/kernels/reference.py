@@ -26,6 +26,9 @@ class Layout(NamedTuple):
     runs: Tensor  # [runs, 2]: the first token and the count of a few tokens of one sequence
     run_tokens: int  # no run is longer
     spans: list[tuple[int, int]]  # each sequence's first position and token count, for the host
+    # Only for an encoder, whose tokens see later ones too:
+    lengths: Tensor | None = None  # [sequences]
+    token_types: Tensor | None = None  # [tokens]
 
 
 class PackedWeight(NamedTuple):
@@ -48,7 +51,10 @@ def write_kv(cache: Tensor, key: Tensor, value: Tensor, layout: Layout) -> None:
 
 
 def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int) -> Tensor:
-    """Each token attends to itself and the `window - 1` positions before it."""
+    """Each token attends to itself and the `window - 1` positions before it.
+
+    With the layout's `lengths`, it attends to its whole sequence.
+    """
     results = []
     parts = torch.split(query, [count for _, count in layout.spans])
     for table, (start, count), queries in zip(layout.tables, layout.spans, parts, strict=True):
@@ -57,7 +63,7 @@ def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: i
         keys, values = cache[:, blocks].flatten(1, 2)[:, :end].transpose(1, 2)
         positions = torch.arange(end, device=query.device)
         distance = positions[start:, None] - positions
-        visible = (distance >= 0) & (distance < window)
+        visible = (distance >= 0) & (distance < window) if layout.lengths is None else None
         result = functional.scaled_dot_product_attention(
             queries.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
         )

@@ -6,13 +6,7 @@ from typing import Any
 
 from serve_app.engine.cache_spec import AttentionShape
 from serve_app.errors import UnsupportedError
-from serve_app.models.ops import Activation, Attention, Embedding, Head, Linear, Norm, Ops, T
-
-_ACTIVATIONS = {
-    "gelu": Activation.GELU,
-    "gelu_new": Activation.GELU_TANH,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-}
+from serve_app.models.ops import Attention, Embedding, Head, Linear, Norm, Ops, T, gelu_named
 
 
 @dataclass(frozen=True)
@@ -32,13 +26,10 @@ class GptBigCode:
     """GPT-2's layer norms, learned positions and GELU, with one KV head for all query heads."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        activation = config.get("activation_function", "gelu_pytorch_tanh")
-        if activation not in _ACTIVATIONS:
-            raise UnsupportedError(f"it has no {activation!r} activation")
         if not config.get("multi_query", True):
             raise UnsupportedError("its queries, keys and values alternate head by head")
         self.config = config
-        self.activation = _ACTIVATIONS[activation]
+        self.activation = gelu_named(config.get("activation_function", "gelu_pytorch_tanh"))
         self.hidden_size = config["n_embd"]
         self.embedding = Embedding("transformer.wte", config["vocab_size"], self.hidden_size)
         self.positions = Embedding("transformer.wpe", config["n_positions"], self.hidden_size)

@@ -31,12 +31,18 @@ class Node:
 
 
 class Graph:
-    """The ops that a family calls, in order. It is the `Ops` that only takes notes."""
+    """The ops that a family calls, in order. It is the `Ops` that only takes notes.
 
-    def __init__(self, family: Family) -> None:
+    It ends in logits if the model `generates`, and else in the last hidden states.
+    """
+
+    def __init__(self, family: Family, generates: bool = True) -> None:
         self.nodes: list[Node] = []
         self.position_table: Embedding | None = None
-        family.logits(self, family.forward(self))
+        self.token_type_table: Embedding | None = None
+        self.hidden = family.forward(self)
+        if generates:
+            family.logits(self, self.hidden)
 
     def ops(self, kind: type[Kind]) -> list[Kind]:
         return [node.op for node in self.nodes if isinstance(node.op, kind)]
@@ -45,9 +51,12 @@ class Graph:
         return next(node.scale for node in self.nodes if node.op is op)
 
     @property
-    def head(self) -> Head:
-        [head] = self.ops(Head)
-        return head
+    def embedding(self) -> Embedding:
+        return next(table for table in self.ops(Embedding) if table is not self.position_table)
+
+    @property
+    def head(self) -> Head | None:
+        return next(iter(self.ops(Head)), None)
 
     @property
     def norms(self) -> list[Norm]:
@@ -65,13 +74,17 @@ class Graph:
 
     @property
     def cache_spec(self) -> CacheSpec:
-        return CacheSpec.paged((op.shape, op.window) for op in self.ops(Attention))
+        layers = self.ops(Attention)
+        if not layers[0].causal:
+            return CacheSpec.of_encoder(layers[0].shape)
+        return CacheSpec.paged((op.shape, op.window) for op in layers)
 
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Value:
         return self._add(embedding, (), (embedding.width,), scale)
 
-    def embed_positions(self, embedding: Embedding) -> Value:
+    def embed_positions(self, embedding: Embedding, token_types: Embedding | None = None) -> Value:
         self.position_table = embedding
+        self.token_type_table = token_types
         return self._add(embedding, (), (embedding.width,))
 
     def add_norm(

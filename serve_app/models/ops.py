@@ -13,17 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.engine.cache_spec import NO_WINDOW, AttentionShape
+from serve_app.errors import UnsupportedError
 
 T = TypeVar("T")  # a backend's value
 
 
 @dataclass(frozen=True, eq=False)
 class Embedding:
-    """A table with a row for each token id, or for each position."""
+    """A table with a row for each token id, position or token type."""
 
     name: str
     rows: int
     width: int
+    first_row: int = 0  # that of position 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +69,7 @@ class Rotary:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """Causal self-attention over the KV cache, after head norms and RoPE if it has them."""
+    """Self-attention over the KV cache, after head norms and RoPE if it has them."""
 
     layer: int
     shape: AttentionShape
@@ -75,6 +77,7 @@ class Attention:
     window: int = NO_WINDOW
     rotary: Rotary | None = None
     head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
+    causal: bool = True  # else a token sees its whole sequence, and none of the above applies
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -90,6 +93,20 @@ class Activation(Enum):
     GELU_TANH = auto()  # its approximation by tanh
 
 
+_GELUS = {
+    "gelu": Activation.GELU,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+}
+
+
+def gelu_named(name: str) -> Activation:
+    """As config.json names it."""
+    if name not in _GELUS:
+        raise UnsupportedError(f"it has no {name!r} activation")
+    return _GELUS[name]
+
+
 class Ops(Protocol[T]):
     """What a backend can compute, on the batch that it is running."""
 
@@ -97,8 +114,8 @@ class Ops(Protocol[T]):
         """The rows of the batch's tokens, times `scale`."""
         ...
 
-    def embed_positions(self, embedding: Embedding) -> T:
-        """The rows of the tokens' positions."""
+    def embed_positions(self, embedding: Embedding, token_types: Embedding | None = None) -> T:
+        """The rows of the tokens' positions, plus those of their types."""
         ...
 
     def add_norm(self, x: T, residual: T | None, norm: Norm, scale: float = 1.0) -> tuple[T, T]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from serve_app.errors import UnsupportedError
+from serve_app.models.bert import Bert, Roberta
 from serve_app.models.gpt_bigcode import GptBigCode
 from serve_app.models.granite import Granite, Granite4
 from serve_app.models.graph import Graph
@@ -23,21 +24,26 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type
     "granitemoehybrid": Granite4,
     "smollm3": SmolLM3,
     "gpt_bigcode": GptBigCode,
+    "bert": Bert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
 }
 
 
-def family_for(config: Mapping[str, Any]) -> Family:
+def family_for(config: Mapping[str, Any], generates: bool = True) -> Family:
     """Raises UnsupportedError for anything that the ops would not compute exactly."""
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {model_type!r}")
     if config.get("auto_map"):
         raise UnsupportedError("the checkpoint has model code of its own")
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        raise UnsupportedError("it is a decoder whose tokens see later ones")
     try:
         family = FAMILIES[model_type](config)
     except KeyError as error:
         raise UnsupportedError(f"config.json lacks {error}") from None
     except (ArithmeticError, IndexError, TypeError) as error:
         raise UnsupportedError(f"config.json has a value that makes no sense: {error}") from None
-    Graph(family)  # refuses sizes that an op cannot take
+    Graph(family, generates)  # refuses sizes that an op cannot take
     return family

@@ -1,6 +1,7 @@
 """What all runners share."""
 
 from serve_app.backends.context import LoadContext
+from serve_app.engine.pooler import Pooler
 
 
 class BaseRunner:
@@ -12,6 +13,7 @@ class BaseRunner:
         self.adapter_names = list(context.adapters)
         self.max_context = context.card.max_context
         self.max_step_tokens = context.config.max_step_tokens
+        self.pooler: Pooler | None = None
 
     def release(self, sequence_id: int) -> None:
         """A paged cache keeps nothing outside its blocks."""

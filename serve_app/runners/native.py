@@ -10,6 +10,7 @@ from serve_app.engine.sampling import Sampler
 from serve_app.models.ops import Family
 from serve_app.models.registry import family_for
 from serve_app.runners.base import BaseRunner
+from serve_app.runners.pooler import load_pooler
 
 
 class Backend(Protocol):
@@ -32,10 +33,12 @@ class NativeRunner(BaseRunner):
 
     def __init__(self, context: LoadContext) -> None:
         super().__init__(context)
-        self.backend = self.open_backend(family_for(context.checkpoint.config))
+        self.backend = self.open_backend(family_for(context.checkpoint.config, context.generates))
         self.cache_spec = self.backend.cache_spec
         self.block_count = self.backend.block_count
         self.sampler = self.backend.sampler
+        if context.pooling:
+            self.pooler = load_pooler(context.pooling, context.checkpoint)
 
     def open_backend(self, family: Family) -> Backend:
         raise NotImplementedError

@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError, UnsupportedError, first_line
+from serve_app.types import ModelTask
 
 logger = logging.getLogger(__name__)
 
@@ -15,10 +16,19 @@ FUSED = "serve_app.runners.native:FusedRunner"
 FUSED_GPU = "serve_app.runners.native:FusedGpuRunner"
 PAGED = "serve_app.runners.hf.paged:PagedRunner"
 GENERIC = "serve_app.runners.hf.generic:GenericRunner"
-BUILT_IN = {"fused": FUSED, "fused-gpu": FUSED_GPU, "paged": PAGED, "generic": GENERIC}
+POOLING = "serve_app.runners.hf.pooling:PoolingRunner"
+BUILT_IN = {
+    "fused": FUSED,
+    "fused-gpu": FUSED_GPU,
+    "paged": PAGED,
+    "generic": GENERIC,
+    "pooling": POOLING,
+}
 
 
-def candidates(config: EngineConfig, registered: Mapping[str, str]) -> list[str]:
+def candidates(
+    config: EngineConfig, registered: Mapping[str, str], task: ModelTask = "generate"
+) -> list[str]:
     """The runners to try, in order. Of the texts that the model's name has, the longest wins."""
     if config.runner:
         if config.runner.lower() in BUILT_IN:
@@ -27,12 +37,15 @@ def candidates(config: EngineConfig, registered: Mapping[str, str]) -> list[str]
             known = ", ".join(BUILT_IN)
             raise SetupError(f"runner {config.runner!r} is not {known} or a module:Class")
         return [config.runner]
+    native = FUSED if config.device == "cpu" else FUSED_GPU
+    if task != "generate":  # plug-ins are chosen by a part of the name, which an embedder may share
+        return [native, POOLING]
     installed = {entry.name: entry.value for entry in entry_points(group="tokenray.runners")}
     names = f"{config.name}\n{config.source}".lower()
     for classes in (registered, installed):
         if texts := [text for text in classes if text.lower() in names]:
             return [classes[max(texts, key=len)]]
-    return [FUSED if config.device == "cpu" else FUSED_GPU, PAGED, GENERIC]
+    return [native, PAGED, GENERIC]
 
 
 def runner_name(path: str) -> str:

@@ -7,8 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from serve_app.errors import RequestError, UnknownModelError, context_overflow
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.errors import RequestError, UnknownModelError, context_overflow, unknown_token
 from serve_app.routing.failover import Failover, Replicas
+from serve_app.service.embedding import embed
 from serve_app.service.generation import Generation
 from serve_app.service.tool_formats import ToolFormatNames
 from serve_app.service.usage import UsageCounter
@@ -17,8 +21,11 @@ from serve_app.types import (
     Chat,
     Constraint,
     Encoded,
+    EncodedInputs,
+    Inputs,
     Job,
     ModelCard,
+    ModelTask,
     Prompt,
     Request,
     RequestRecord,
@@ -33,6 +40,8 @@ class Tokenizers(Protocol):
     async def encode(
         self, model: str, prompt: Prompt, constraint: Constraint | None
     ) -> Encoded: ...
+
+    async def encode_inputs(self, model: str, inputs: Inputs) -> EncodedInputs: ...
 
     async def tokenize(self, model: str, text: Text) -> list[int]: ...
 
@@ -61,15 +70,21 @@ class Service:
         bound._record = record
         return bound
 
-    def card(self, name: str | None) -> ModelCard:
-        """The named model; the first answers requests that name none."""
-        if not name:
-            return next(iter(self.cards.values()))
-        if name not in self.cards:
+    def card(self, name: str | None, task: ModelTask | None = "generate") -> ModelCard:
+        """The named model, which must have `task`. With no name, the first that has it."""
+        if name and name not in self.cards:
             served = ", ".join(self.cards)
             problem = f"The model {name[:200]!r} does not exist. This server has: {served}."
             raise UnknownModelError(problem, "model")
-        return self.cards[name]
+        able = {card.name: card for card in self.cards.values() if task in (None, card.task)}
+        if card := able.get(name or next(iter(able), "")):
+            return card
+        problem = f"This server has no model that can {task}."
+        if able:
+            problem = f"These can {task}: {', '.join(able)}."
+        if name:
+            problem = f"The model {name!r} can only {self.cards[name].task}. {problem}"
+        raise RequestError(problem, "model")
 
     async def status(self) -> dict[str, Any]:
         reports = await asyncio.gather(*(m.replicas.status() for m in self._models.values()))
@@ -77,9 +92,19 @@ class Service:
         # A tokenizer that could not be loaded would log an error each time it was asked.
         working = [name for name, report in models.items() if report["state"] != "failed"]
         formats = await self._tool_formats.names(self.tokenizers.info, working)
-        return {
-            "models": {name: models[name] | {"tool_format": formats.get(name)} for name in models}
-        }
+        for name, report in models.items():
+            report |= {"task": self.cards[name].task, "tool_format": formats.get(name)}
+        return {"models": models}
+
+    async def embed(self, card: ModelCard, inputs: Inputs) -> NDArray[np.float32]:
+        """[inputs, dimensions]. A reranker's one dimension is its logit."""
+        self._record.model = card.name
+        for index, item in enumerate(inputs.items):
+            if not item:
+                field = inputs.field_of(index)
+                raise RequestError(f"'{field}' is empty.", field)
+        failover = self._models[card.base]
+        return await embed(card, inputs, self.tokenizers.encode_inputs, failover, self._record)
 
     async def prepare(self, request: Request) -> Generation:
         """Tokenize and check a request, so that nothing is refused once a stream has begun."""
@@ -95,7 +120,7 @@ class Service:
         job = Job(
             prompt.tokens,
             _settle(sampling, card, prompt, vocabulary),
-            adapter=card.name if card.name != card.base else None,
+            adapter=card.adapter,
             media=prompt.media,
             encoder_decoder=card.encoder_decoder,
             grammar=prompt.grammar,
@@ -146,5 +171,4 @@ def _settle(
 def check_ids(tokens: Iterable[int], card: ModelCard, field: str) -> None:
     for token in tokens:
         if not 0 <= token < card.vocabulary:
-            problem = f"'{field}' has token id {token}; ids run from 0 to {card.vocabulary - 1}."
-            raise RequestError(problem, field)
+            raise unknown_token(token, card.vocabulary, field)

@@ -9,11 +9,12 @@ from transformers import AutoProcessor, AutoTokenizer
 from serve_app.catalog import ModelSpec
 from serve_app.errors import SetupError, context_overflow, first_line
 from serve_app.text.grammars.constraints import constraint_grammar
+from serve_app.text.inputs import InputEncoder
 from serve_app.text.prompt.chat import ChatEncoder
 from serve_app.text.prompt.infill import InfillEncoder
 from serve_app.text.prompt.messages import parts
 from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
-from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
+from serve_app.types import Chat, Constraint, Encoded, EncodedInputs, Inputs, Prompt, Text
 from serve_app.weights.files import read_json
 
 
@@ -42,6 +43,9 @@ class Encoder:
         self._infill = InfillEncoder(self._tokenizer)
         self._longest_token = max(map(len, spellings))
         self._tokenizer.model_max_length = 2**62  # we check lengths; spare the log
+        self._inputs = spec.pooling and InputEncoder(
+            self._tokenizer, spec.card, spec.pooling, spec.config.truncate
+        )
 
     def vocabulary_data(self) -> VocabularyData:
         tokenizer = self._tokenizer
@@ -64,6 +68,10 @@ class Encoder:
             encoded = Encoded(self._encode_text(prompt))
         return replace(encoded, grammar=constraint_grammar(constraint) if constraint else None)
 
+    def encode_inputs(self, inputs: Inputs) -> EncodedInputs:
+        assert self._inputs  # the service has checked the model's task
+        return self._inputs.encode(inputs)
+
     def tokenize(self, text: Text) -> list[int]:
         """As `encode`, for text of any length."""
         return list(self._tokenizer.encode(text.text, add_special_tokens=text.add_special_tokens))
@@ -75,7 +83,7 @@ class Encoder:
             **tokens,
             "tokenizer_class": type(self._tokenizer).__name__,
             "chat_template": self._chat.template,
-            "tool_format": self._chat.formats.tools.name,
+            "tool_format": None if self._inputs else self._chat.formats.tools.name,
         }
 
     def _encode_text(self, prompt: Text) -> list[int]:
@@ -99,7 +107,7 @@ class Encoder:
 
 def tool_format_name(spec: ModelSpec) -> str:
     """As /status shows it. This loads the tokenizer, and raises SetupError if that fails."""
-    return str(Encoder(spec).info()["tool_format"])
+    return str(Encoder(spec).info()["tool_format"] or "-")
 
 
 def _unstated_bos(folder: Path) -> dict[str, bool]:

@@ -13,7 +13,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from serve_app.errors import SetupError, first_line
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.py"]
-_OTHER_FORMATS = ["*/*", "consolidated*", "training_args*", "optimizer*"]
+_MODULE_FOLDERS = "[0-9]_*/*"  # sentence-transformers', such as 2_Dense
+_OTHER_FOLDERS = ["[!0-9]*/*", "?[!_]*/*"]
+_OTHER_FORMATS = [*_OTHER_FOLDERS, "consolidated*", "training_args*", "optimizer*"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class ModelFiles:
         return self._fetch(_SMALL_FILES)
 
     def weights_folder(self, progress: bool = False) -> Path:
-        folder = self._fetch([*_SMALL_FILES, "*.safetensors"], progress)
+        folder = self._fetch([*_SMALL_FILES, "*.safetensors", _MODULE_FOLDERS], progress)
         if any(folder.glob("*.safetensors")):
             return folder
         return self._fetch(["*.bin", "*.pt"], progress)

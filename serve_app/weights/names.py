@@ -5,7 +5,8 @@ They differ between versions of transformers, and between a base model and the o
 
 from collections.abc import Iterable
 
-_WRAPPERS = {"model", "language_model", "transformer", "vision_model"}
+_WRAPPERS = {"model", "language_model", "transformer", "vision_model", "bert", "roberta"}
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # of the first BERTs' norms
 
 
 class StoredNames:
@@ -26,4 +27,4 @@ def match_names(theirs: Iterable[str], ours: Iterable[str]) -> dict[str, str]:
 
 
 def _without_wrappers(name: str) -> tuple[str, ...]:
-    return tuple(part for part in name.split(".") if part not in _WRAPPERS)
+    return tuple(_OLD_NAMES.get(part, part) for part in name.split(".") if part not in _WRAPPERS)

@@ -30,6 +30,9 @@ class LocalTokenizers:
     async def encode(self, model, prompt, constraint):
         return self.encoder.encode(prompt, constraint)
 
+    async def encode_inputs(self, model, inputs):
+        return self.encoder.encode_inputs(inputs)
+
     async def tokenize(self, model, text):
         return self.encoder.tokenize(text)
 

@@ -10,7 +10,9 @@ from serve_app.backends.cpu.cache import CpuCache, spaced
 from serve_app.backends.cpu.compiler import Compiler
 from serve_app.backends.cpu.sampler import CpuSampler
 from serve_app.backends.cpu.weights import CpuWeights
-from serve_app.engine.batch import Batch
+from serve_app.engine.batch import NO_ADAPTER, Batch
+from serve_app.kernels.cpu.bidirectional import scratch_size
+from serve_app.kernels.cpu.matrix import padded
 from serve_app.kernels.cpu.memory import lazy_zeros
 from serve_app.kernels.cpu.program import Scratch, run_program
 from serve_app.models.graph import Graph
@@ -21,49 +23,64 @@ class CpuBackend:
     """Records a family's forward pass once, and runs that as one kernel a step."""
 
     def __init__(self, family: Family, context: LoadContext) -> None:
-        graph = Graph(family)
+        graph = Graph(family, context.generates)
         self.weights = CpuWeights(graph, context)
         self.cache_spec = graph.cache_spec
         self._cache = CpuCache(self.cache_spec, context)
         self.block_count = self._cache.block_count
         self.sampler = CpuSampler(context.team)
         self._team = context.team
-        self._vocabulary = graph.head.embedding.rows
-        self._embedding_scale = np.float32(graph.scale_of(graph.head.embedding))
-        self._logits_scale = np.float32(graph.scale_of(graph.head))
+        self._embedding = graph.embedding
+        self._embedding_scale = np.float32(graph.scale_of(graph.embedding))
+        self._generates = context.generates
+        self._logits_scale = np.float32(graph.scale_of(graph.head) if graph.head else 1)
 
         compiler = Compiler(graph, self.weights)
         self.program = compiler.program
         columns = compiler.embedding_columns
-        self._token_column = columns[graph.head.embedding]
+        self._token_column = columns[graph.embedding]
         self._position_column = columns[graph.position_table] if graph.position_table else 0
-        rows = context.config.max_step_tokens
+        self._hidden_column = compiler.hidden_column
+        rows = context.max_rows(self.cache_spec)
         widest_input = self.program.matrices["columns"].max()
         highest_rank = self.program.adapters[..., 1]["columns"].max(initial=0)
+        one_head = scratch_size(self.cache_spec.shape.head_dim, rows)
         self.scratch = Scratch(
-            values=lazy_zeros((rows, spaced(compiler.columns.width)), np.float32),
-            packed=lazy_zeros((rows, spaced(widest_input)), np.float32),
+            values=lazy_zeros((rows, spaced(compiler.columns.width)), np.float32, huge_pages=True),
+            packed=lazy_zeros((rows, spaced(widest_input)), np.float32, huge_pages=True),
             low_rank=lazy_zeros((rows, spaced(highest_rank)), np.float32),
+            heads=lazy_zeros((context.team.size, padded(one_head)), np.float32),
             nanoseconds=np.zeros(3, np.int64),
         )
-        self._logits = lazy_zeros((rows, self.weights.head.rows), np.float32)
+        self._has_adapters = bool(context.adapters)
+        self._row_adapters = np.full((2, rows), NO_ADAPTER, np.int32)
+        self._logits = lazy_zeros((rows, self.weights.head.rows if graph.head else 2), np.float32)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         self._set(
             self._token_column, self.weights.embedding.read(batch.tokens) * self._embedding_scale
         )
         if self.weights.positions is not None:
-            self._set(self._position_column, self.weights.positions[batch.positions])
-        adapters = np.tile(batch.row_adapters, (2, 1))
-        adapters[1, : len(batch.logit_rows)] = adapters[0, batch.logit_rows]
+            positions = self.weights.positions[batch.positions].astype(np.float32, copy=False)
+            if self.weights.token_types is not None:
+                positions += self.weights.token_types[batch.token_types]
+            self._set(self._position_column, positions)
+        adapters = self._row_adapters
+        if self._has_adapters:
+            adapters[0, : len(batch.tokens)] = batch.row_adapters
+            adapters[1, : len(batch.logit_rows)] = adapters[0, batch.logit_rows]
         step = self._cache.step_for(batch)
         logits = self._logits[: len(batch.logit_rows)]
         self._team.run(
             run_program, self.program, step, self.scratch, self._cache.arrays, adapters, logits
         )
+        if not self._generates:
+            return self.scratch.values[: len(logits), self._hidden_column :][
+                :, : self._embedding.width
+            ]
         if self._logits_scale != 1:
             logits *= self._logits_scale
-        return np.ascontiguousarray(logits[:, : self._vocabulary])
+        return np.ascontiguousarray(logits[:, : self._embedding.rows])
 
     def _set(self, column: int, value: NDArray[Any]) -> None:
         rows, width = value.shape

@@ -52,6 +52,7 @@ class CpuCache:
             tables=batch.block_tables,
             runs=batch.runs(self._run_tokens),
             logit_rows=batch.logit_rows,
+            row_starts=batch.row_starts,
         )
 
 

@@ -34,13 +34,15 @@ class Compiler:
         self._lora_indices = {linear: index for index, linear in enumerate(weights.lora)}
         self._is_gathered = False
         last_readers = {value: node for node in graph.nodes for value in node.inputs}
-        last_attention = graph.ops(Attention)[-1]
+        last_attention = [node for node in graph.nodes if isinstance(node.op, Attention)][-1]
         for node in graph.nodes:
             self._translate(node)
+            if graph.hidden in node.outputs:
+                self.hidden_column = self.columns[graph.hidden]
             for value in self.columns.live:
                 if last_readers.get(value, node) is node:
                     self.columns.free(value)
-            if node.op is last_attention:  # the cache is complete, and other rows are of no use
+            if node is last_attention:  # the cache is complete, and other rows are of no use
                 self._gather()
         self.program = Program(
             instructions=np.array(self._instructions, INSTRUCTION),
@@ -105,6 +107,17 @@ class Compiler:
 
     def _attention(self, attention: Attention, qkv: int, output: int) -> None:
         _, key_start, value_start, _ = part_starts(attention.qkv_widths)
+        if not attention.causal:
+            self._emit(
+                Opcode.ATTEND_ALL,
+                input=qkv,
+                keys=qkv + key_start,
+                values=qkv + value_start,
+                output=output,
+                width=attention.shape.head_dim,
+                scale=attention.scale,
+            )
+            return
         norms = {}
         if attention.head_norms:
             query_norm, key_norm = attention.head_norms

@@ -58,7 +58,8 @@ def _path(context: LoadContext) -> Path:
     """One for each folder and format, so that new weights or new code replace their entry."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     config = context.config
-    name = _digest(str(context.checkpoint.path), config.quantize, config.dtype, HOST.name)
+    settings = config.quantize, config.dtype, context.generates
+    name = _digest(str(context.checkpoint.path), *settings, HOST.name)
     return caches / "tokenray" / "weights" / f"{name}.weights"
 
 

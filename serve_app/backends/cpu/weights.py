@@ -12,7 +12,7 @@ from serve_app.backends.reading import (
     read_embedding_and_head,
     read_linear,
     read_norm,
-    read_positions,
+    read_table,
 )
 from serve_app.kernels.cpu.matrix import DESCRIPTOR, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
@@ -38,9 +38,8 @@ class CpuWeights:
                 own += [next(remaining) for _ in range(len(linear.modules) - 1)]
         self.embedding = next(remaining)
         self.head = next(remaining, self.embedding)
-        self.positions = None
-        if graph.position_table:
-            self.positions = read_positions(context.checkpoint, graph.position_table)
+        self.positions = read_table(context.checkpoint, graph.position_table)
+        self.token_types = read_table(context.checkpoint, graph.token_type_table)
         self.norms = {norm: read_norm(context.checkpoint, norm) for norm in graph.norms}
         self.lora = {linear: self._load_lora(linear) for linear in self.linears}
 
@@ -70,7 +69,7 @@ def _pack(graph: Graph, context: LoadContext) -> list[Matrix]:
     packer = Packer(context)
     tables = [
         packer.pack([weight], is_table=True)
-        for weight in read_embedding_and_head(context.checkpoint, graph.head)
+        for weight in read_embedding_and_head(context.checkpoint, graph)
     ]
     linears = [
         packer.pack(stack)

@@ -1,6 +1,7 @@
 """A family on torch."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,8 @@ class TorchBackend:
     @torch.inference_mode()
     @raising_memory_error()
     def __init__(self, family: Family, context: LoadContext) -> None:
-        graph = Graph(family)
+        graph = Graph(family, context.generates)
+        self._generates = context.generates
         self._family = family
         self.devices = devices.open_devices(context.config)
         dtype = self.devices.compute_type(context.config, stated_dtype(context.checkpoint.config))
@@ -35,15 +37,17 @@ class TorchBackend:
             use_gptq_kernel(self.weights.modules)
         self.sampler = TorchSampler()
         self.cache_spec = graph.cache_spec
-        cache = TorchCache(self.cache_spec, self.weights.layer_devices, dtype)
+        cache_devices = self.weights.layer_devices[: self.cache_spec.layer_count]
+        cache = TorchCache(self.cache_spec, cache_devices, dtype)
         self.executor = Executor(self._run_family, cache, self.devices)
         self.executor.prepare(context)
         self.block_count = cache.block_count
 
     @torch.inference_mode()
     @raising_memory_error()
-    def forward(self, batch: Batch) -> Tensor:
-        return self.executor.forward(batch)
+    def forward(self, batch: Batch) -> Any:
+        result = self.executor.forward(batch)
+        return result if self._generates else result.cpu().numpy()
 
     def _run_family(
         self,
@@ -53,4 +57,5 @@ class TorchBackend:
         adapter_rows: Mapping[int, Tensor],
     ) -> Tensor:
         ops = TorchOps(self.weights, tokens, logit_rows, paged, adapter_rows)
-        return self._family.logits(ops, self._family.forward(ops))
+        hidden = self._family.forward(ops)
+        return self._family.logits(ops, hidden) if self._generates else hidden[logit_rows]

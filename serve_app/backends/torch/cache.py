@@ -76,7 +76,7 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
     only_decodes = len(batch.tokens) == len(spans)
     heads, kv_heads, _ = spec.shape
     run_tokens = 1 if only_decodes else max(1, _RUN_ROWS * kv_heads // heads)
-    return Layout(
+    layout = Layout(
         positions=upload(batch.positions, np.int32, device),
         sequences=upload(batch.row_sequences, np.int32, device),
         slots=upload(batch.slots(spec.block_size), np.int32, device),
@@ -84,4 +84,10 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
         runs=upload(batch.runs(run_tokens), np.int32, device),
         run_tokens=run_tokens,
         spans=spans,
+    )
+    if spec.causal:
+        return layout
+    return layout._replace(
+        lengths=upload(batch.lengths, np.int32, device),
+        token_types=upload(batch.token_types, np.int32, device),
     )

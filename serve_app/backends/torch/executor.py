@@ -62,7 +62,8 @@ class Executor:
         most_blocks = context.max_cache_tokens // self.cache.spec.block_size
         self.cache.resize(min(self._count_blocks(context), most_blocks))
         # The reference reads lengths on the host, and a graph is captured on one device.
-        if self.cache.kernels is not reference and len(self._devices.all) == 1:
+        can_capture = self.cache.kernels is not reference and len(self._devices.all) == 1
+        if can_capture and context.generates:
             with or_the_reference("CUDA graphs"):
                 self.graphs = self._checked_graphs(context)
 
@@ -105,14 +106,16 @@ class Executor:
     def _run_largest_step(self, context: LoadContext) -> None:
         """Every token that a step may have, and a full batch sampled in the costliest way."""
         decoding = context.config.max_batch - 1
-        prompt_tokens = context.config.max_step_tokens - decoding
+        prompt_tokens = context.max_rows(self.cache.spec) - decoding
         prompt_length = min(context.card.max_context, prompt_tokens)
         lengths = [1] * decoding + [prompt_length] * (prompt_tokens // prompt_length)
         job = Job([0], SamplingParams(top_p=0.5, logprobs=1))
         chunks = [Chunk([0] * n, 0, [0] * self.cache.spec.blocks_for(n), 1, job) for n in lengths]
         sequence = EngineSequence(job, context.card.max_context)
         rows = [SampleRow(index, sequence, top_logprobs=1) for index in range(len(chunks))]
-        TorchSampler().sample(self._run_chunks(chunks), rows)
+        logits = self._run_chunks(chunks)
+        if context.generates:
+            TorchSampler().sample(logits, rows)
 
     def _checked_graphs(self, context: LoadContext) -> DecodeGraphs:
         def run(tokens: Tensor, logit_rows: Tensor, layout: Layout) -> Tensor:

@@ -32,9 +32,12 @@ class TorchOps:
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Tensor:
         return _scaled(functional.embedding(self._tokens, self._weights.embedding.weight), scale)
 
-    def embed_positions(self, embedding: Embedding) -> Tensor:
-        positions = self._paged.layout.positions
-        return functional.embedding(positions, self._weights.positions[embedding])
+    def embed_positions(self, embedding: Embedding, token_types: Embedding | None = None) -> Tensor:
+        layout = self._paged.layout
+        rows = functional.embedding(layout.positions, self._weights.tables[embedding])
+        if token_types and layout.token_types is not None:
+            rows += functional.embedding(layout.token_types, self._weights.tables[token_types])
+        return rows
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, norm: Norm, scale: float = 1.0

@@ -16,7 +16,7 @@ from serve_app.backends.reading import (
     read_embedding_and_head,
     read_linear,
     read_norm,
-    read_positions,
+    read_table,
 )
 from serve_app.backends.torch.devices import Devices
 from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
@@ -54,11 +54,10 @@ class TorchWeights:
         self.head.to(self._home)
         for linear, modules in self.linears.items():
             modules.to(self.device_of(linear.name))
-        self.positions: dict[Embedding, Tensor] = {}
-        if table := graph.position_table:
-            self.positions[table] = to_torch(read_positions(checkpoint, table)).to(
-                self._home, dtype
-            )
+        self.tables: dict[Embedding, Tensor] = {}
+        for table in (graph.position_table, graph.token_type_table):
+            if table and (values := read_table(checkpoint, table)) is not None:
+                self.tables[table] = to_torch(values).to(self._home, dtype)
         self.norms = {
             norm: torch.from_numpy(read_norm(checkpoint, norm)).to(self.device_of(norm.name), dtype)
             for norm in graph.norms
@@ -87,11 +86,11 @@ class TorchWeights:
 
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
         """Looking a token up takes floats, so the embedding is never quantized."""
-        weights = read_embedding_and_head(self._context.checkpoint, graph.head)
+        weights = read_embedding_and_head(self._context.checkpoint, graph)
         if not isinstance(weights[0], Dense):
             raise SetupError("its embedding is quantized, which only a CPU can read")
         embedding = self._load_floats([weights[0]])
-        if len(weights) == 1 and self._context.config.quantize == "none":
+        if not graph.head or (len(weights) == 1 and self._context.config.quantize == "none"):
             return embedding, embedding
         return embedding, self._load(weights[-1:], is_table=True)
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from serve_app.arithmetic import ceil_div
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES
+from serve_app.kernels.cpu.lookup import dequantize_rows
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.kernels.cpu.rounding import round_tiles
 from serve_app.kernels.cpu.team import Team
@@ -121,18 +122,13 @@ class Matrix:
 
     def read(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
         """The values of some rows, as [len(rows), inputs]."""
-        tiles, lanes = np.divmod(rows, LANES)
-        stored = self.weights[tiles, :, lanes]
         if self.number_type not in BITS:
-            return stored.astype(np.float32)
-        codes = stored.view(np.uint8)
-        if self.number_type == NumberType.INT4:
-            codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(rows), -1)
-        scale, zero = (
-            self.groups[field][tiles, :, lanes].astype(np.float32).repeat(self.group, axis=1)
-            for field in ("scale", "zero")
-        )
-        values: NDArray[np.float32] = (codes - zero[:, : self.columns]) * scale[:, : self.columns]
+            tiles, lanes = np.divmod(rows, LANES)
+            return self.weights[tiles, :, lanes].astype(np.float32, copy=False)
+        values = np.empty((len(rows), self.columns), np.float32)
+        groups = self.groups[..., None].view(np.uint8)
+        bits = BITS[self.number_type]
+        dequantize_rows(self.weights, groups, bits, self.group, np.asarray(rows, np.int32), values)
         if self.order is None:
             return values
         ordered = np.zeros((len(rows), self.inputs), np.float32)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import attention
+from serve_app.kernels.cpu import attention, rowwise
 from serve_app.kernels.cpu.attention import PAGE
 from serve_app.kernels.cpu.jit import kernel, routine
 from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
@@ -22,6 +22,7 @@ class Step(NamedTuple):
     tables: Ints  # [sequences, blocks]
     runs: Ints  # [runs, 2]: first row and row count of neighbouring tokens that attend together
     logit_rows: Ints
+    row_starts: Ints  # [sequences + 1]
 
 
 class Cache(NamedTuple):
@@ -92,8 +93,7 @@ def attend(
             queries = cache.queries[worker[THREAD]][: step.runs[run, 1] * group]
             for i in range(len(queries)):
                 query = values[first + i // group][columns[0] + (head * group + i % group) * size :]
-                for d in range(size):
-                    queries[i, d] = query[d] * np.float32(scale)
+                rowwise.scaled_copy(query, scale, size, queries[i])
             last = step.positions[first + step.runs[run, 1] - 1]
             table = step.tables[step.sequences[first]][: last // PAGE + 1]
             pages = attention.locate(cache.pages, table, layer, head, cache.starts[worker[THREAD]])
@@ -102,5 +102,4 @@ def attend(
                 result = values[first + i // group][
                     columns[1] + (head * group + i % group) * size :
                 ]
-                for d in range(size):
-                    result[d] = queries[i, d]
+                rowwise.scaled_copy(queries[i], 1.0, size, result)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import paged, rowwise
+from serve_app.kernels.cpu import bidirectional, paged, rowwise
 from serve_app.kernels.cpu.jit import inlined, kernel, routine
 from serve_app.kernels.cpu.linear import multiply, pack_input, rows_at
 from serve_app.kernels.cpu.paged import Cache, Step
-from serve_app.kernels.cpu.team import START, STOP, Worker, claim, lap
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -42,6 +42,7 @@ class Opcode(IntEnum):
     MULTIPLY = 10  # output = the packed rows times a matrix
     ADAPT = 11  # output += input times each row's LoRA pair
     LOGITS = 12  # as MULTIPLY, but into the result
+    ATTEND_ALL = 13  # an encoder's attention, to the keys and values beside the queries in input
 
 
 class Instruction(NamedTuple):
@@ -88,6 +89,7 @@ class Scratch(NamedTuple):
     values: Floats  # [rows, columns]
     packed: Floats  # [rows, widest input]: the input of the next product
     low_rank: Floats  # [rows, highest rank]
+    heads: Floats  # [threads, room for one head of one sequence], for `ATTEND_ALL`
     nanoseconds: NDArray[np.int64]  # by kind of work, summed over all steps
 
 
@@ -107,12 +109,14 @@ def run_program(
         rows = len(step.logit_rows) if op.gathered else len(step.positions)
         if op.opcode < Opcode.ATTEND.value:
             while claim(worker, rows):
-                for row in range(worker[START], worker[STOP]):
-                    _run_on_row(worker, op, program, step, scratch, cache, row)
+                _run_on_rows(worker, op, program, step, scratch, cache)
             work = ROWWISE_TIME
         elif op.opcode == Opcode.ATTEND.value:
             columns = op.input, op.output
             paged.attend(worker, cache, step, op.layer, values, columns, op.scale, op.window)
+            work = ATTENTION_TIME
+        elif op.opcode == Opcode.ATTEND_ALL.value:
+            _attend_all(worker, op, step.row_starts, scratch, cache.heads)
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ADAPT.value:
             _adapt(worker, op, program.adapters[op.lora], scratch, adapters[op.gathered], rows)
@@ -127,6 +131,15 @@ def run_program(
 
 
 @routine
+def _run_on_rows(
+    worker: Worker, op: Any, program: Program, step: Step, scratch: Scratch, cache: Cache
+) -> None:
+    """One call for all that were claimed: passing these tuples takes longer than a norm does."""
+    for row in range(worker[START], worker[STOP]):
+        _run_on_row(worker, op, program, step, scratch, cache, row)
+
+
+@inlined
 def _run_on_row(
     worker: Worker, op: Any, program: Program, step: Step, scratch: Scratch, cache: Cache, row: int
 ) -> None:
@@ -170,6 +183,17 @@ def _norm_and_rotate(
             rowwise.rms_norm(vector, constants[weight:][: op.width], op.epsilon, vector)
         if op.angles != NONE:
             rowwise.rotate(vector, values[op.angles :], op.width // 2)
+
+
+@inlined
+def _attend_all(worker: Worker, op: Any, row_starts: Ints, scratch: Scratch, heads: int) -> None:
+    while claim(worker, (len(row_starts) - 1) * heads):
+        for item in range(worker[START], worker[STOP]):
+            sequence, head = divmod(item, heads)
+            rows = scratch.values[row_starts[sequence] : row_starts[sequence + 1]]
+            at = head * op.width
+            columns = op.input + at, op.keys + at, op.values + at, op.output + at
+            bidirectional.attend(rows, columns, op.width, op.scale, scratch.heads[worker[THREAD]])
 
 
 @inlined

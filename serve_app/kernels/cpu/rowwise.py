@@ -47,15 +47,33 @@ def rms_norm(x: Row, weight: Row, epsilon: float, out: Row) -> None:
 
 @routine
 def layer_norm(x: Row, weight: Row, bias: Row, epsilon: float, out: Row) -> None:
-    total = 0.0
-    for i in range(len(weight)):
+    whole = len(weight) // LANES * LANES
+    sums = v.splat(0)
+    for i in range(0, whole, LANES):
+        sums = sums + v.load(x, i)
+    total = v.lane_sum(sums)
+    for i in range(whole, len(weight)):
         total += x[i]
-    mean = np.float32(total / len(weight))
-    for i in range(len(weight)):
+    mean = total / np.float32(len(weight))
+    for i in range(0, whole, LANES):
+        v.store(out, i, v.load(x, i) - v.splat(mean))
+    for i in range(whole, len(weight)):
         out[i] = x[i] - mean
     rms_norm(out, weight, epsilon, out)
-    for i in range(len(weight)):
+    for i in range(0, whole, LANES):
+        v.store(out, i, v.load(out, i) + v.load(bias, i))
+    for i in range(whole, len(weight)):
         out[i] += bias[i]
+
+
+@routine
+def scaled_copy(x: Row, scale: float, size: int, out: Row) -> None:
+    """Unlike `copy`, it writes nothing past `size`."""
+    whole = size // LANES * LANES
+    for i in range(0, whole, LANES):
+        v.store(out, i, v.load(x, i) * v.splat(scale))
+    for i in range(whole, size):
+        out[i] = x[i] * np.float32(scale)
 
 
 @routine
@@ -95,11 +113,11 @@ def gelu(row: Row, size: int, out: Row) -> None:
     for i in range(0, size, LANES):
         x = v.load(row, i)
         z = v.magnitude(x) * v.splat(math.sqrt(0.5))
-        t = v.splat(1) / (v.splat(1) + v.splat(_ERFC_P) * z)
+        t = v.splat(1) / v.fma(v.splat(_ERFC_P), z, v.splat(1))
         series = v.splat(0)
         for coefficient in _ERFC_SERIES:
-            series = (series + v.splat(coefficient)) * t
-        tail = series * v.exp(v.splat(0) - z * z) * v.splat(0.5)  # of a normal distribution
+            series = v.fma(series, t, v.splat(coefficient / 2))
+        tail = series * t * v.exp(v.splat(0) - z * z)  # of a normal distribution
         v.store(out, i, x * v.if_less(x, v.splat(0), tail, v.splat(1) - tail))
 
 

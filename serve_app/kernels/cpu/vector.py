@@ -138,6 +138,12 @@ minimum = primitive(VECTOR, VECTOR, VECTOR)(_smaller)
 nearest = primitive(VECTOR, VECTOR)(_nearest)
 
 
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def fma(e: Emitter, a: Value, b: Value, c: Value) -> Value:
+    """a * b + c"""
+    return e.fma(a, b, c)
+
+
 @primitive(VECTOR, VECTOR)
 def magnitude(e: Emitter, vector: Value) -> Value:
     return e.call("llvm.fabs.v16f32", FLOATS, vector)

@@ -41,7 +41,7 @@ def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: i
     with torch.cuda.device_of(query):
         _attend_to_part[runs, kv_heads, parts](
             query, cache[0], cache[1], sums, peaks, totals,
-            layout.positions, layout.sequences, layout.tables, layout.runs,
+            layout.positions, layout.sequences, layout.tables, layout.runs, layout.lengths,
             *query.stride(), layout.tables.stride(0), scale, window,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=block, WIDTH=width, ROWS=rows,
             TILE=32,
@@ -75,7 +75,7 @@ def _write_kv(
 
 @triton.jit(do_not_specialize=["table_stride", "window"])
 def _attend_to_part(
-    query, keys, values, sums, peaks, totals, positions, sequences, tables, runs,
+    query, keys, values, sums, peaks, totals, positions, sequences, tables, runs, lengths,
     token_stride, head_stride, dim_stride, table_stride, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
@@ -87,7 +87,8 @@ def _attend_to_part(
     first = tl.load(runs + 2 * run)
     count = tl.load(runs + 2 * run + 1)
     start = tl.load(positions + first)
-    table = tables + tl.load(sequences + first) * table_stride
+    sequence = tl.load(sequences + first)
+    table = tables + sequence * table_stride
 
     # A row is one query head of one token.
     rows = tl.arange(0, ROWS)
@@ -95,15 +96,19 @@ def _attend_to_part(
     token = first + rows // GROUP
     head = kv_head * GROUP + rows % GROUP
     position = start + rows // GROUP
+    end = start + count
+    if lengths is not None:  # an encoder's tokens all see what its last one does
+        end = tl.load(lengths + sequence)
+        position = tl.zeros_like(position) + end - 1
     real = rows < count * GROUP
     wanted = real[:, None] & (dims < DIM)[None, :]
     query += (token * token_stride + head * head_stride)[:, None] + dims[None, :] * dim_stride
     q = tl.load(query, wanted, 0.0)
 
     oldest = tl.maximum(start - window + 1, 0)
-    span = tl.cdiv(start + count - oldest, parts * TILE) * TILE
+    span = tl.cdiv(end - oldest, parts * TILE) * TILE
     low = oldest + part * span
-    high = tl.minimum(low + span, start + count)
+    high = tl.minimum(low + span, end)
 
     # Softmax in one pass. The peak starts finite, so that a row that sees nothing makes no NaN.
     peak = tl.full([ROWS], -1e30, tl.float32)

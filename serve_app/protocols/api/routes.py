@@ -19,6 +19,7 @@ from serve_app.protocols.gate import Gate, OnFinished
 from serve_app.protocols.http import context_of
 from serve_app.protocols.openai import chat, completions, responses, tokens
 from serve_app.protocols.openai.responses_request import ResponsesBody
+from serve_app.protocols.retrieval import embeddings, rerank
 from serve_app.protocols.sockets import exllama, textgen
 from serve_app.protocols.sockets.connection import serve_socket
 from serve_app.protocols.wire import Json
@@ -34,6 +35,11 @@ _POSTS: dict[str, tuple[Handler, Any]] = {
     "/v1/responses": (responses.create_response, ResponsesBody),
     "/v1/messages": (messages.create_message, MessagesBody),
     "/v1/messages/count_tokens": (messages.count_tokens, CountBody),
+    "/v1/embeddings": (embeddings.create_embeddings, embeddings.EmbeddingsBody),
+    "/v2/embed": (embeddings.cohere_embed, embeddings.CohereEmbedBody),
+    "/rerank": (rerank.rerank, rerank.RerankBody),
+    "/v1/rerank": (rerank.rerank, rerank.RerankBody),
+    "/v2/rerank": (rerank.rerank, rerank.RerankBody),
     "/tokenize": (tokens.tokenize, tokens.TextBody | tokens.ConversationBody),
     "/detokenize": (tokens.detokenize, tokens.TokensBody),
 }
@@ -48,7 +54,8 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
     def describe(card: ModelCard) -> Json:
         fixed = {"object": "model", "created": started, "owned_by": "tokenray"}
         parent = card.base if card.base != card.name else None
-        return {"id": card.name, **fixed, "max_model_len": card.max_context, "parent": parent}
+        own = {"max_model_len": card.max_context, "parent": parent, "task": card.task}
+        return {"id": card.name, **fixed, **own}
 
     @api.get("/health")
     async def health() -> Json:
@@ -64,11 +71,11 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        return describe(service.card(name))
+        return describe(service.card(name, task=None))
 
     @api.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Json:
-        return await service.tokenizers.info(service.card(model).base)
+        return await service.tokenizers.info(service.card(model, task=None).base)
 
     @api.get("/openapi.json", include_in_schema=False)
     @cache

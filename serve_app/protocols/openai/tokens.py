@@ -41,8 +41,8 @@ class TokensBody(Wire):
 
 async def tokenize(service: Service, http: HttpRequest) -> Json:
     body = await read_body(http, _Named)
-    card = service.card(body.model)
     rest = body.model_extra or {}
+    card = service.card(body.model, "generate" if "messages" in rest else None)
     limits = context_of(http.scope).limits
     if "messages" in rest:
         chat = validate(ConversationBody, rest, limits).chat()
@@ -57,7 +57,7 @@ async def tokenize(service: Service, http: HttpRequest) -> Json:
 
 async def detokenize(service: Service, http: HttpRequest) -> Json:
     body = await read_body(http, TokensBody)
-    card = service.card(body.model)
+    card = service.card(body.model, task=None)
     check_ids(body.tokens, card, "tokens")
     vocabulary = await service.tokenizers.vocabulary(card.base)
     return {"prompt": await asyncio.to_thread(vocabulary.decode, body.tokens)}

@@ -35,6 +35,8 @@ class TransformersRunner(BaseRunner):
     On a CPU the model computes in float32.
     """
 
+    unused_weights: tuple[str, ...] = ()  # the starts of names that a checkpoint may lack
+
     @raising_memory_error()
     def __init__(self, context: LoadContext) -> None:
         super().__init__(context)
@@ -66,13 +68,16 @@ class TransformersRunner(BaseRunner):
         trust = self.context.config.trust_remote_code
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
 
+    def auto_class(self) -> Any:
+        if hasattr(self.config, "vision_config"):
+            return transformers.AutoModelForImageTextToText
+        if self.config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        return transformers.AutoModelForCausalLM
+
     def load_model(self, folder: Path) -> Any:
         """The transformers model for `self.config`, on the CPU. A subclass may override this."""
-        auto_class = transformers.AutoModelForCausalLM
-        if hasattr(self.config, "vision_config"):
-            auto_class = transformers.AutoModelForImageTextToText
-        elif self.config.is_encoder_decoder:
-            auto_class = transformers.AutoModelForSeq2SeqLM
+        auto_class = self.auto_class()
         if self.context.checkpoint.quantized_modules:
             return load_quantized(self.context, auto_class, self.config, self._wrap)
         model, report = auto_class.from_pretrained(
@@ -84,8 +89,9 @@ class TransformersRunner(BaseRunner):
             ignore_mismatched_sizes=True,  # so that they are reported
         )
         # transformers would fill these with random numbers.
-        if report["missing_keys"]:
-            raise SetupError(f"the weights in {folder} lack {min(report['missing_keys'])}")
+        missing = [key for key in report["missing_keys"] if not key.startswith(self.unused_weights)]
+        if missing:
+            raise SetupError(f"the weights in {folder} lack {min(missing)}")
         for name, found, wanted in report["mismatched_keys"]:
             raise SetupError(
                 f"{name} has shape {list(found)}, but config.json implies {list(wanted)}"

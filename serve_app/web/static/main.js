@@ -15,7 +15,10 @@ async function refresh() {
     const { models } = await get("status");
     showStatus(models);
     const names = JSON.stringify(Object.keys(models));
-    if (names !== listed) showModels((await get("v1/models")).data.map((model) => model.id));
+    if (names !== listed) {
+      const talking = (await get("v1/models")).data.filter((model) => model.task === "generate");
+      showModels(talking.map((model) => model.id));
+    }
     listed = names;
     showProblem("");
   } catch (error) {
