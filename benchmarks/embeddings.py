@@ -67,7 +67,9 @@ def sentence_transformers(texts: list[str]) -> float:
 def engine_query_ms(config: ModelConfig) -> float:
     spec = describe(config)
     engine = load_engine(spec)
-    encoded = Encoder(spec).encode_inputs(Inputs([_QUERY], "input"))
+    encoder = Encoder(spec).inputs
+    assert encoder
+    encoded = encoder.encode(Inputs([_QUERY], "input"))
 
     def query() -> None:
         engine.add(Job(encoded.tokens, SamplingParams(), task="embed", inputs=encoded.spans))

@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from serve_app.errors import RequestError
 from serve_app.markup.syntax import ReasoningFormat, ToolFormat
 
+BODY_KEY = "tokenray.body"  # in an ASGI scope: the whole body, if the proxy has read it
+
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 ModelTask: TypeAlias = Literal["generate", "embed", "rerank"]
 # A job's: continue a prompt; only compute it; or pool each input, into a vector or a rank's score.
@@ -180,6 +182,12 @@ class Inputs:
     max_tokens: int | None = None  # of each input, if that is less than the model's
     max_document_tokens: int | None = None
     first_index: int = 0  # of `items` in the request
+
+    @property
+    def size(self) -> int:
+        """About how many characters there are to tokenize."""
+        with_each = len(self.query or "") + len(self.instruction or "")
+        return sum(len(item) + with_each for item in self.items)
 
     def field_of(self, index: int) -> str:
         return self.field.format(self.first_index + index)

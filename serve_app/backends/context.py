@@ -12,6 +12,8 @@ from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.lora import Adapter
 from serve_app.weights.pooling import PoolingSpec
 
+_ENCODER_STEP_FACTOR = 3
+
 
 @dataclass(frozen=True)
 class LoadContext:
@@ -33,9 +35,13 @@ class LoadContext:
     def quantized(self) -> bool:
         return bool(self.checkpoint.quantized_modules) or self.config.quantize != "none"
 
+    def max_step_tokens(self, spec: CacheSpec) -> int:
+        """An encoder holds up no stream, and its steps are cheap, so they can be larger."""
+        return self.config.max_step_tokens * (1 if spec.causal else _ENCODER_STEP_FACTOR)
+
     def max_rows(self, spec: CacheSpec) -> int:
         """The most tokens in a step. An encoder's oldest text goes whole, beside the budget."""
-        return self.config.max_step_tokens + (0 if spec.causal else self.card.max_context)
+        return self.max_step_tokens(spec) + (0 if spec.causal else self.card.max_context)
 
     def host_block_count(self, block_bytes: int, context_blocks: int) -> int:
         """For a KV cache in main memory."""

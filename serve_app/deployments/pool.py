@@ -44,17 +44,20 @@ class ReplicaPool:
         method = self._generate_large if _has_large_messages(job) else self._generate
         response = method.remote(job, routed=routed)
         self._queued.add(routed)
+        has_ended = False
 
         def end(replica_lost: bool = False) -> None:
             self._queued.discard(routed)
-            response.cancel()  # Ray does not, when the caller goes away
-            routed.cancel_on_replica()  # nor here, if the replica accepted it a moment ago
+            if not has_ended:
+                response.cancel()  # Ray does not, when the caller goes away
+                routed.cancel_on_replica()  # nor here, if the replica accepted it a moment ago
             routed.release(replica_lost)
 
         loop = asyncio.get_running_loop()
         try:
             async with aclosing(self._watched(response, routed)) as reports:
                 async for progress in reports:
+                    has_ended = progress.is_last
                     # A caller that stops reading must not keep its slot on the replica.
                     slow_reader_timer = loop.call_later(self._limits.slow_reader_s, end)
                     try:

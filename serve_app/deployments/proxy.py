@@ -1,7 +1,6 @@
-"""Runs in Ray's HTTP proxy, the only process that can see a client fall behind.
+"""Runs in Ray's HTTP proxy, the only process that has a client's connection.
 
-Ray never slows an answer for its reader, so what is not read would pile up. The Serve config names
-`middlewares` in RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH.
+The Serve config names `middlewares` in RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH.
 """
 
 import asyncio
@@ -11,21 +10,51 @@ from typing import Any
 
 from ray.exceptions import RayError
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.config import Limits, parse_config
 from serve_app.deployments import ray_internals
 from serve_app.errors import SetupError
+from serve_app.types import BODY_KEY
 
 _POLL_S = 1.0
+_SMALL_BODY_BYTES = 64 << 10
 
 
 def middlewares() -> list[Middleware]:
-    return [Middleware(DropSlowReaders)]
+    return [Middleware(DropSlowReaders), Middleware(SendSmallBodies)]
+
+
+class SendSmallBodies:
+    """ASGI middleware that puts a small body in the scope, which travels with the request.
+
+    The ingress would otherwise call back for it, at a third of a short request's time.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = int(dict(scope.get("headers", ())).get(b"content-length", 0))
+        if scope["type"] != "http" or not 0 < size <= _SMALL_BODY_BYTES:
+            return await self._app(scope, receive, send)
+        messages = [await receive()]
+        while messages[-1].get("more_body"):
+            messages.append(await receive())
+        if messages[-1]["type"] == "http.request":  # and not a disconnect
+            scope[BODY_KEY] = b"".join(message.get("body", b"") for message in messages)
+
+        async def replay() -> Message:  # for another's application, behind the same proxy
+            return messages.pop(0) if messages else await receive()
+
+        await self._app(scope, replay, send)
 
 
 class DropSlowReaders:
-    """ASGI middleware that cuts a connection which has been behind for `slow_reader_s`."""
+    """ASGI middleware that cuts a connection which has been behind for `slow_reader_s`.
+
+    Ray never slows an answer for its reader, so what is not read would pile up.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -21,6 +21,7 @@ from serve_app.config import Limits
 from serve_app.deployments import ray_internals
 from serve_app.errors import RequestError, SetupError, UnavailableError, first_line
 from serve_app.text.grammars import STACK_BYTES
+from serve_app.text.inputs import InputEncoder
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
 from serve_app.types import Chat, Constraint, Encoded, EncodedInputs, Inputs, Prompt, Text
 
@@ -31,6 +32,7 @@ _CACHE_BYTES = 32 << 20
 _MAX_ENTRY_BYTES = _CACHE_BYTES // 16
 _ENTRY_OVERHEAD_BYTES = 400
 _LONG_BYTES = 16 << 10
+_QUERY_BYTES = 1 << 10  # tokenizing these takes a tenth of the time of a call to the tokenizer
 
 
 @contextmanager
@@ -99,12 +101,11 @@ class TokenizerReplica:
         return encoded
 
     async def encode_inputs(self, model: str, inputs: Inputs) -> EncodedInputs | RequestError:
-        besides = len(inputs.query or "") + len(inputs.instruction or "")
-        executor = self._executor_for(sum(len(item) + besides for item in inputs.items))
+        executor = self._executor_for(inputs.size)
         if not isinstance(inputs.items[0], str):  # these may need a download
             executor = self._unknown_cost_executor
         try:
-            encode = self._encoder(model).encode_inputs
+            encode = self._input_encoder(model).encode
             return await asyncio.wrap_future(executor.submit(encode, inputs))
         except RequestError as error:
             return error
@@ -118,6 +119,14 @@ class TokenizerReplica:
 
     async def vocabulary_data(self, model: str) -> VocabularyData:
         return await asyncio.to_thread(self._encoder(model).vocabulary_data)
+
+    async def pickled_input_encoder(self, model: str) -> bytes:
+        return await asyncio.to_thread(pickle.dumps, self._input_encoder(model))
+
+    def _input_encoder(self, model: str) -> InputEncoder:
+        encoder = self._encoder(model).inputs
+        assert encoder  # the service has checked the model's task
+        return encoder
 
     def _encoder(self, model: str) -> "Encoder":
         if model not in self._encoders:
@@ -141,6 +150,7 @@ class RemoteTokenizers:
     def __init__(self, handle: DeploymentHandle[Any], limits: Limits) -> None:
         self._handle = ray_internals.with_large_messages(handle)
         self._vocabularies: dict[str, Vocabulary] = {}
+        self._input_encoders: dict[str, InputEncoder] = {}
         self._fetch_lock = asyncio.Lock()
         self._retry_lock = asyncio.Lock()
         self._timeout_s = limits.queue_s
@@ -153,7 +163,14 @@ class RemoteTokenizers:
         return cast(Encoded, await self._call("encode", model, prompt, constraint))
 
     async def encode_inputs(self, model: str, inputs: Inputs) -> EncodedInputs:
-        return cast(EncodedInputs, await self._call("encode_inputs", model, inputs))
+        if inputs.size > _QUERY_BYTES or not isinstance(inputs.items[0], str):
+            return cast(EncodedInputs, await self._call("encode_inputs", model, inputs))
+        if model not in self._input_encoders:
+            async with self._fetch_lock:
+                if model not in self._input_encoders:
+                    pickled = await self._call("pickled_input_encoder", model)
+                    self._input_encoders[model] = await asyncio.to_thread(pickle.loads, pickled)
+        return self._input_encoders[model].encode(inputs)
 
     async def tokenize(self, model: str, text: Text) -> list[int]:
         return cast(list[int], await self._call("tokenize", model, text))

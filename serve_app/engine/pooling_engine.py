@@ -28,6 +28,7 @@ class _Inputs:
     unstarted: deque[tuple[int, Job]]  # with each one's index
     started: dict[Sequence, int] = field(default_factory=dict)
     vectors: dict[int, Floats] = field(default_factory=dict)
+    cached_tokens: int = 0
 
     @property
     def pending_tokens(self) -> int:
@@ -92,11 +93,10 @@ class PoolingEngine(Engine):
                 self.cancel(handle)
                 return
             inputs.vectors[inputs.started.pop(text)] = text.progress.vectors[0]
-            handle.num_cached_tokens = (handle.num_cached_tokens or 0) + (
-                text.num_cached_tokens or 0
-            )
+            inputs.cached_tokens += text.num_cached_tokens or 0
         if not inputs.started and not inputs.unstarted:
             handle.progress.vectors = np.stack([v for _, v in sorted(inputs.vectors.items())])
+            handle.num_cached_tokens = inputs.cached_tokens
             handle.progress.finish_reason = "stop"
             self.cancel(handle)
 
@@ -107,16 +107,18 @@ class PoolingEngine(Engine):
         return dict(zip(schedule, np.split(hidden, ends[:-1]), strict=True))
 
     def _accept(self, sequence: Sequence, chunk: Chunk, rows: Any) -> None:
-        if not np.isfinite(rows).all():  # before its blocks are published
+        sequence.next_logits_position += len(rows)
+        if len(chunk.tokens) < sequence.num_pending_tokens:
+            self.scheduler.advance(sequence, len(chunk.tokens))
+            self._hidden.setdefault(sequence, []).append(rows.copy())
+            return
+        if earlier := self._hidden.get(sequence):
+            rows = np.concatenate([*earlier, rows])
+        vector = self._pooler.pool(rows, len(sequence.tokens) - len(rows))
+        if not np.isfinite(vector).all():  # before its blocks are published
             self._fail(sequence, "The model's output for this text is not finite.")
             return
         self.scheduler.advance(sequence, len(chunk.tokens))
-        sequence.next_logits_position += len(rows)
-        if sequence.num_pending_tokens:
-            self._hidden.setdefault(sequence, []).append(rows.copy())
-            return
-        hidden = np.concatenate([*self._hidden.get(sequence, []), rows])
-        vector = self._pooler.pool(hidden, len(sequence.tokens) - len(hidden))
         sequence.progress.vectors = vector[None]
         sequence.progress.finish_reason = "stop"
         self._finish(sequence)

@@ -19,11 +19,13 @@ from serve_app.errors import RequestError, TooLargeError
 from serve_app.protocols.gate import CLIENT_LEFT, RequestContext
 from serve_app.protocols.limits import check_counts, check_depth, parse_aside
 from serve_app.protocols.wire import Json, Schema, validate
+from serve_app.types import BODY_KEY
 
 Result = TypeVar("Result")
 
 CONTEXT_KEY = "tokenray.context"  # in an ASGI scope
 KEEP_ALIVE_S = 10.0
+_UNWATCHED_S = 0.1  # listening for a disconnect is a call to the proxy, which quick requests spare
 
 
 def context_of(scope: Scope) -> RequestContext:
@@ -39,15 +41,16 @@ def route_of(scope: Scope) -> str:
 
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
     """Parse a JSON body whatever its Content-Type says: `curl -d` calls it a form."""
-    raw = bytearray()
+    raw = bytearray(request.scope.get(BODY_KEY, b""))
     limits = context_of(request.scope).limits
     too_large = f"The request body is larger than {limits.body_bytes} bytes."
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise TooLargeError(too_large)
-    async for part in request.stream():
-        raw += part
-        if len(raw) > limits.body_bytes:
-            raise TooLargeError(too_large)
+    if not raw:
+        async for part in request.stream():
+            raw += part
+            if len(raw) > limits.body_bytes:
+                raise TooLargeError(too_large)
     return await parse_aside(len(raw), _parse, raw, schema, limits)
 
 
@@ -91,6 +94,7 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -
 
 
 async def _disconnect(receive: Receive) -> None:
+    await asyncio.sleep(_UNWATCHED_S)
     while (await receive())["type"] != "http.disconnect":
         pass
 

@@ -35,6 +35,7 @@ class NativeRunner(BaseRunner):
         super().__init__(context)
         self.backend = self.open_backend(family_for(context.checkpoint.config, context.generates))
         self.cache_spec = self.backend.cache_spec
+        self.max_step_tokens = context.max_step_tokens(self.cache_spec)
         self.block_count = self.backend.block_count
         self.sampler = self.backend.sampler
         if context.pooling:

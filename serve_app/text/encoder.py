@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
 from transformers import AutoProcessor, AutoTokenizer
 
 from serve_app.catalog import ModelSpec
@@ -14,7 +15,7 @@ from serve_app.text.prompt.chat import ChatEncoder
 from serve_app.text.prompt.infill import InfillEncoder
 from serve_app.text.prompt.messages import parts
 from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
-from serve_app.types import Chat, Constraint, Encoded, EncodedInputs, Inputs, Prompt, Text
+from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 from serve_app.weights.files import read_json
 
 
@@ -43,9 +44,7 @@ class Encoder:
         self._infill = InfillEncoder(self._tokenizer)
         self._longest_token = max(map(len, spellings))
         self._tokenizer.model_max_length = 2**62  # we check lengths; spare the log
-        self._inputs = spec.pooling and InputEncoder(
-            self._tokenizer, spec.card, spec.pooling, spec.config.truncate
-        )
+        self.inputs = _input_encoder(self._tokenizer, spec)
 
     def vocabulary_data(self) -> VocabularyData:
         tokenizer = self._tokenizer
@@ -68,10 +67,6 @@ class Encoder:
             encoded = Encoded(self._encode_text(prompt))
         return replace(encoded, grammar=constraint_grammar(constraint) if constraint else None)
 
-    def encode_inputs(self, inputs: Inputs) -> EncodedInputs:
-        assert self._inputs  # the service has checked the model's task
-        return self._inputs.encode(inputs)
-
     def tokenize(self, text: Text) -> list[int]:
         """As `encode`, for text of any length."""
         return list(self._tokenizer.encode(text.text, add_special_tokens=text.add_special_tokens))
@@ -83,7 +78,7 @@ class Encoder:
             **tokens,
             "tokenizer_class": type(self._tokenizer).__name__,
             "chat_template": self._chat.template,
-            "tool_format": None if self._inputs else self._chat.formats.tools.name,
+            "tool_format": None if self.inputs else self._chat.formats.tools.name,
         }
 
     def _encode_text(self, prompt: Text) -> list[int]:
@@ -108,6 +103,16 @@ class Encoder:
 def tool_format_name(spec: ModelSpec) -> str:
     """As /status shows it. This loads the tokenizer, and raises SetupError if that fails."""
     return str(Encoder(spec).info()["tool_format"] or "-")
+
+
+def _input_encoder(tokenizer: Any, spec: ModelSpec) -> InputEncoder | None:
+    if not spec.pooling:
+        return None
+    if not tokenizer.is_fast:
+        raise SetupError(f"to {spec.card.task}, it needs a tokenizer.json; see 'tokenizer'")
+    own = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    has_token_types = "token_type_ids" in tokenizer.model_input_names
+    return InputEncoder(own, spec.card, spec.pooling, spec.config.truncate, has_token_types)
 
 
 def _unstated_bos(folder: Path) -> dict[str, bool]:

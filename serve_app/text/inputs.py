@@ -1,10 +1,11 @@
 """From texts to embed, or pairs to rank, to their token ids."""
 
-import copy
 from array import array
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
 
 from serve_app.errors import RequestError, input_too_long, unknown_token
 from serve_app.text.openai_tokens import openai_text
@@ -31,7 +32,7 @@ class _Frame(NamedTuple):
     start: list[int]
     middle: list[int]
     end: list[int]
-    has_token_types: bool = False
+    has_second_type: bool = False
 
     @property
     def length(self) -> int:
@@ -39,28 +40,40 @@ class _Frame(NamedTuple):
 
 
 class InputEncoder:
-    """Tokenizes for one model that embeds or reranks, as sentence-transformers does."""
+    """Tokenizes for one model that embeds or reranks, as sentence-transformers does.
+
+    It takes over its tokenizer. It needs no transformers, so an ingress can have a copy.
+    """
 
     def __init__(
-        self, tokenizer: Any, card: ModelCard, pooling: PoolingSpec, truncate: bool
+        self,
+        tokenizer: Tokenizer,
+        card: ModelCard,
+        pooling: PoolingSpec,
+        truncate: bool,
+        has_token_types: bool,
     ) -> None:
+        tokenizer.no_padding()  # a tokenizer.json may ask for both
+        tokenizer.no_truncation()
         self._tokenizer = tokenizer
         self._card = card
         self._pooling = pooling
         self._truncate = truncate
+        self._has_token_types = has_token_types  # a tokenizer gives them even if the model has none
         self._most_characters = _MOST_CHARACTERS_A_TOKEN * card.max_context
         if pooling.asks_question:
             start, end = self._tokenize([_QUESTION_START, _QUESTION_END])
             self._frame = _Frame(start, [], end)
-            # A document must not be able to end the user's turn, and answer for the model.
-            self._tokenizer = copy.deepcopy(tokenizer)
-            self._tokenizer.split_special_tokens = True
         else:
             self._frame = _probe_frame(tokenizer, is_pair=card.task == "rerank")
 
     def encode(self, inputs: Inputs) -> EncodedInputs:
         """Raises RequestError for a text that is empty, or too long and not to be cut."""
         prefix = self._prompt(inputs)
+        if self._tokenizer.encode_special_tokens != self._pooling.asks_question:
+            # A document must not be able to end the user's turn, and answer for the model. This is
+            # set here, since a copy of a tokenizer loses it.
+            self._tokenizer.encode_special_tokens = self._pooling.asks_question
         query: list[int] = []
         if self._pooling.asks_question:
             question = {"instruction": prefix or _INSTRUCTION, "query": inputs.query or ""}
@@ -77,7 +90,9 @@ class InputEncoder:
             start = [*self._frame.start, *first, *self._frame.middle]
             tokens = [*start, *second, *self._frame.end]
             self._check(tokens, inputs.field_of(index))
-            second_segment = len(start) if self._frame.has_token_types else len(tokens)
+            second_segment = (
+                len(start) if self._has_token_types and self._frame.has_second_type else len(tokens)
+            )
             encoded.tokens.extend(tokens)
             span = InputSpan(len(tokens), second_segment, min(first_pooled, len(tokens) - 1))
             encoded.spans.append(span)
@@ -154,15 +169,15 @@ class InputEncoder:
         texts = [text[: self._most_characters] for text in texts]
         if self._pooling.lowercase:
             texts = [text.lower() for text in texts]
-        unwanted = {"return_attention_mask": False, "return_token_type_ids": False}
-        return list(self._tokenizer(texts, add_special_tokens=False, **unwanted)["input_ids"])
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
 
-def _probe_frame(tokenizer: Any, is_pair: bool) -> _Frame:
-    encoded = tokenizer("a", "a" if is_pair else None, return_special_tokens_mask=True)
-    tokens = encoded["input_ids"]
-    is_added = encoded["special_tokens_mask"]
+def _probe_frame(tokenizer: Tokenizer, is_pair: bool) -> _Frame:
+    encoding = tokenizer.encode("a", "a" if is_pair else None)
+    tokens = encoding.ids
+    is_added = encoding.special_tokens_mask
     start = len(list(takewhile(bool, is_added)))
     end = len(tokens) - len(list(takewhile(bool, reversed(is_added))))
     middle = [tokens[index] for index in range(start, end) if is_added[index]]
-    return _Frame(tokens[:start], middle, tokens[end:], any(encoded.get("token_type_ids", ())))
+    return _Frame(tokens[:start], middle, tokens[end:], any(encoding.type_ids))

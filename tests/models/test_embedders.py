@@ -98,7 +98,9 @@ def test_other_encoders_go_through_transformers(tmp_path, family):
 
 def test_an_encoder_of_t5_needs_no_decoder(tmp_path):
     sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
-    transformers.T5EncoderModel(transformers.T5Config(vocab_size=331, **sizes)).save_pretrained(tmp_path)
+    transformers.T5EncoderModel(transformers.T5Config(vocab_size=331, **sizes)).save_pretrained(
+        tmp_path
+    )
     letter_tokenizer(types=False).save_pretrained(tmp_path)
     theirs = st.SentenceTransformer(str(tmp_path))
     theirs.save(str(tmp_path))

@@ -31,7 +31,7 @@ class LocalTokenizers:
         return self.encoder.encode(prompt, constraint)
 
     async def encode_inputs(self, model, inputs):
-        return self.encoder.encode_inputs(inputs)
+        return self.encoder.inputs.encode(inputs)
 
     async def tokenize(self, model, text):
         return self.encoder.tokenize(text)

@@ -27,7 +27,9 @@ def letter_tokenizer(single="<s> $A </s>", pair="<s> $A </s> $B:1 </s>:1", types
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [("y", "e"), ("ye", "s"), ("n", "o")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.post_processor = processors.TemplateProcessing(single, pair, [("<s>", 1), ("</s>", 2)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single, pair, [("<s>", 1), ("</s>", 2)]
+    )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",
@@ -50,7 +52,7 @@ def tiny_encoder(folder, family="bert", auto_class=transformers.AutoModel, **ove
 
 
 def embedding_job(spec, texts, **options):
-    encoded = Encoder(spec).encode_inputs(Inputs(texts, "input[{}]", **options))
+    encoded = Encoder(spec).inputs.encode(Inputs(texts, "input[{}]", **options))
     return Job(encoded.tokens, SamplingParams(), task="embed", inputs=encoded.spans)
 
 

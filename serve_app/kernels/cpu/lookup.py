@@ -28,7 +28,11 @@ def dequantize_rows(
             v.store(values, start, v.load_float16(stored, 0))  # the codes' place serves as scratch
             scale = values[start + lane]
             zero = np.int64(stored[2 * LANES + lane])
-            for word in range(start // per_word, min((start + group_size) // per_word, words.shape[1])):
+            for word in range(
+                start // per_word, min((start + group_size) // per_word, words.shape[1])
+            ):
                 codes = np.int64(words[tile, word, lane])
                 for k in range(per_word):
-                    values[word * per_word + k] = np.float32((codes >> k * bits & mask) - zero) * scale
+                    values[word * per_word + k] = (
+                        np.float32((codes >> k * bits & mask) - zero) * scale
+                    )
