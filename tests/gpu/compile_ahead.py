@@ -20,6 +20,9 @@ def launch_all(dtype):
         cache = torch.empty(2, 4, 16, kv_heads, 128, dtype=dtype)
         cuda.write_kv(cache, cache[0, 0], cache[1, 0], layout)
         cuda.attend(torch.empty(16, heads, 128, dtype=dtype), cache, layout, 0.1, 2**30)
+    query = torch.empty(16, 12, 64, dtype=dtype)  # and BERT's, whose tokens see later ones
+    cache = torch.empty(2, 4, 16, 12, 64, dtype=dtype)
+    cuda.attend(query, cache, layout._replace(lengths=index), 0.1, 2**30)
     for bits, rows in ((4, 1), (4, 100), (8, 1)):
         weight = PackedWeight(index, index.half(), index.byte(), None, bits, 128)
         cuda.multiply(torch.empty(rows, 4096, dtype=dtype), weight, torch.empty(4096, dtype=dtype))

@@ -70,6 +70,28 @@ def test_kv_write_and_attention(heads, step, dtype, window, monkeypatch):
         assert worst_row_error(got, torch.cat(want)) < BOUNDS[dtype]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_encoders_attention_sees_each_whole_text_and_no_other(dtype, monkeypatch):
+    if not HAS_CUDA:
+        monkeypatch.setattr(cuda.attention, "_ENOUGH_PROGRAMS", 24)
+    shape = AttentionShape(2, 2, 24)
+    lengths = [70, 1, 17]
+    tables = [[4, 0, 7, 2, 9], [5], [8, 1]]
+    job = Job([0], SamplingParams())
+    chunks = [Chunk([0] * n, 0, table, n, job) for n, table in zip(lengths, tables, strict=True)]
+    layout = lay_out(Batch.pack(chunks), CacheSpec.of_encoder(shape), DEVICE)
+    qkv = torch.randn(3, sum(lengths), *shape[1:]).to(dtype)
+    texts = qkv.double().transpose(1, 2).split(lengths, 2)
+    attention = torch.nn.functional.scaled_dot_product_attention
+    want = torch.cat([attention(*text, scale=0.2) for text in texts], 1).transpose(0, 1)
+    query, key, value = qkv.to(DEVICE)
+    for kernels in (reference, cuda):
+        cache = torch.full((2, 10, 16, *shape[1:]), torch.nan, dtype=dtype, device=DEVICE)
+        kernels.write_kv(cache, key, value, layout)
+        got = kernels.attend(query, cache, layout, 0.2, NO_WINDOW)
+        assert worst_row_error(got, want) < BOUNDS[dtype]
+
+
 MATRICES = [(96, 70, 32, False), (352, 24, 128, True), (288, 8, 512, True), (640, 16, 64, False)]
 if HAS_CUDA:
     MATRICES.append((14336, 4096, 128, True))

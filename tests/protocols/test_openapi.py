@@ -12,6 +12,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from tests.support.local import Scripted, serving
+from tests.support.retrieval import byte_vocabulary_for_openais, tiny_embedder_and_ranker
 
 EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 12))
 TURN = {"role": "user", "content": "a"}
@@ -22,9 +23,13 @@ POSTS = {  # the least that each accepts
     "/v1/responses": {"input": "a"},
     MESSAGES: {"messages": [TURN], "max_tokens": 5},
     "/v1/messages/count_tokens": {"messages": [TURN]},
+    "/v1/embeddings": {"input": "a"},
+    "/v2/embed": {"texts": ["a"]},
+    "/v1/rerank": {"query": "a", "documents": ["b"]},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
 }
+ALIASES = ["/rerank", "/v2/rerank"]
 GETS = ["/health", "/status", "/v1/models", "/v1/models/{name}", "/tokenizer_info"]
 CHECKS = [
     not_a_server_error,
@@ -35,8 +40,12 @@ CHECKS = [
 
 
 @pytest.fixture(scope="module")
-def server(tiny_spec):
-    with serving(tiny_spec, Scripted(tiny_spec), limits={"n": 4}) as server:
+def server(tiny_spec, tmp_path_factory):
+    others = tiny_embedder_and_ranker(tmp_path_factory.mktemp("retrieval"))
+    with (
+        byte_vocabulary_for_openais(),
+        serving(tiny_spec, Scripted(tiny_spec), *others, limits={"n": 4}) as server,
+    ):
         server.document = server.get("/openapi.json").json()
         yield server
 
@@ -61,7 +70,7 @@ def answer(server, case):
 
 def test_it_is_valid_and_has_every_route(server, schema):
     schema.validate()
-    assert {*server.document["paths"]} == {*POSTS, *GETS}
+    assert {*server.document["paths"]} == {*POSTS, *ALIASES, *GETS}
 
 
 @pytest.mark.parametrize(

@@ -23,24 +23,26 @@ from tests.support.server import Clients, free_port, wait_for
 
 
 class LocalTokenizers:
-    def __init__(self, spec):
-        self.encoder = Encoder(spec)
-        self._vocabulary = Vocabulary(self.encoder.vocabulary_data())
+    def __init__(self, *specs):
+        self._encoders = {spec.card.name: Encoder(spec) for spec in specs}
+        self._vocabularies = {
+            name: Vocabulary(encoder.vocabulary_data()) for name, encoder in self._encoders.items()
+        }
 
     async def encode(self, model, prompt, constraint):
-        return self.encoder.encode(prompt, constraint)
+        return self._encoders[model].encode(prompt, constraint)
 
     async def encode_inputs(self, model, inputs):
-        return self.encoder.inputs.encode(inputs)
+        return self._encoders[model].inputs.encode(inputs)
 
     async def tokenize(self, model, text):
-        return self.encoder.tokenize(text)
+        return self._encoders[model].tokenize(text)
 
     async def info(self, model):
-        return self.encoder.info()
+        return self._encoders[model].info()
 
     async def vocabulary(self, model):
-        return self._vocabulary
+        return self._vocabularies[model]
 
 
 class Scripted:
@@ -80,8 +82,10 @@ class LocalEngine:
     def __init__(self, spec):
         self.card, self._engine = spec.card, load_engine(spec)
         self._tokenizer = grammar_tokenizer(Encoder(spec).vocabulary_data(), spec.card.vocabulary)
+        self.jobs = []
 
     async def generate(self, job, again):
+        self.jobs.append(job)
         sequence = self._engine.add(job, job.grammar and Grammar(self._tokenizer, job))
         while not self._engine.idle:
             self._engine.step()
@@ -100,11 +104,15 @@ def _jina(gate, document, **metadata):
 
 
 @contextmanager
-def serving(spec, model, **settings):
-    """The clients have `finished`, a list of (record, status), and `jina`, to call stream_doc."""
+def serving(spec, model, *others, **settings):
+    """The clients have `finished`, a list of (record, status), and `jina`, to call stream_doc.
+
+    `others` are the specs of more models, which get real engines.
+    """
     config, clients = Config(models=[spec.config], **settings), Clients(free_port())
     clients.finished = []
-    service = Service([model], LocalTokenizers(spec))
+    clients.others = {other.card.name: LocalEngine(other) for other in others}
+    service = Service([model, *clients.others.values()], LocalTokenizers(spec, *others))
     parts = service, config, lambda *ending: clients.finished.append(ending)
     api, clients.jina = create_api(*parts), partial(_jina, Gate(*parts))
     server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", clients.port, log_level="error"))

@@ -1,12 +1,16 @@
 """Tiny models that embed or rerank, and the shortest way from texts to their vectors."""
 
+from contextlib import contextmanager
+
+import pytest
+import tiktoken
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from serve_app.text.encoder import Encoder
 from serve_app.types import Inputs, Job, SamplingParams
-from tests.support.models import TINY, finish
+from tests.support.models import TINY, finish, spec_for
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -49,6 +53,26 @@ def tiny_encoder(folder, family="bert", auto_class=transformers.AutoModel, **ove
     model.save_pretrained(folder)
     letter_tokenizer(types=family in ("bert", "electra")).save_pretrained(folder)
     return model.eval()
+
+
+def tiny_embedder_and_ranker(folder):
+    """The specs of two models with those names."""
+    tiny_encoder(folder / "embedder")
+    classifier = transformers.AutoModelForSequenceClassification
+    tiny_encoder(folder / "ranker", auto_class=classifier, num_labels=1)
+    return [spec_for(folder / name, name=name) for name in ("embedder", "ranker")]
+
+
+@contextmanager
+def byte_vocabulary_for_openais():
+    """tiktoken would download OpenAI's. This one has a token for each byte, and one for "at"."""
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"at": 256}
+    encoding = tiktoken.Encoding(
+        "bytes", pat_str=r"\S+|\s+", mergeable_ranks=ranks, special_tokens={}
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tiktoken.registry.ENCODINGS, "cl100k_base", encoding)
+        yield encoding
 
 
 def embedding_job(spec, texts, **options):
