@@ -1,4 +1,4 @@
-"""Embed, rerank and answer, on examples/retrieval.yaml: python examples/retrieval_client.py [PORT]"""
+"""Embed, rerank and answer, with retrieval.yaml: python examples/retrieval_client.py [PORT]"""
 
 import sys
 
