@@ -226,7 +226,8 @@ class Engine:
             self._fail(running[0], "The model ran out of memory.")
             self._token_limit = sys.maxsize
             return
-        self._token_limit = max(1, tokens // 2)
+        # An encoder's step may have been above the limit, since its oldest text goes whole.
+        self._token_limit = max(1, min(tokens, self._token_limit) // 2)
         if not self.runner.cache_spec.can_undo_step:
             while running:  # any of their caches may be half-written
                 self.scheduler.preempt(running[-1])

@@ -90,7 +90,7 @@ class Scheduler:
         for sequence in prompts[:1] + sorted(prompts[1:], key=lambda other: len(other.tokens)):
             if schedule:
                 budget -= len(sequence.tokens)
-            if budget < 0 or not (sequence.blocks or self._admit(sequence)):
+            if budget <= 0 or not (sequence.blocks or self._admit(sequence)):
                 break
             schedule[sequence] = _next_chunk(sequence, len(sequence.tokens))
         return schedule

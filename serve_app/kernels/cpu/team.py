@@ -29,6 +29,7 @@ _SPINS = 3000  # about 0.1 ms; then sleep, so that a preempted thread can have t
 _MOST_AWAY_NS = 4_000_000  # in one launch; beyond that, who wants the core is not just passing by
 _CLAIMED = 0  # byte offsets of a launch's two shared counters
 _DONE = 8
+_CLOSED = 2**62  # as both counters' value, it leaves no item to claim or to wait for
 
 
 class Team:
@@ -57,6 +58,8 @@ class Team:
         for thread in range(1, size):
             self._inboxes[thread - 1].put((kernel, state[thread], *args))
         kernel(state[0], *args)
+        # The caller may now change the arguments, and a late helper would see other stages in them.
+        state[size] = _CLOSED
 
 
 def _help(inbox: "queue.SimpleQueue[Any]") -> None:
