@@ -9,7 +9,7 @@ import torch
 from serve_app import assemble
 from serve_app.app import describe_all
 from serve_app.errors import SetupError
-from serve_app.weights import files
+from serve_app.weights import hub
 from tests.support.models import (
     engine_for,
     finish,
@@ -82,9 +82,9 @@ def test_a_model_too_big_for_memory(tmp_path, monkeypatch):
 )
 def test_the_hubs_refusals(error, message, monkeypatch):
     def refuse(*args, **options):
-        raise getattr(files.hub_errors, error)("no", response=Mock(headers={}))
+        raise getattr(hub.errors, error)("no", response=Mock(headers={}))
 
-    monkeypatch.setattr(files, "snapshot_download", refuse)
+    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(SetupError, match=message):
         describe_all({"models": [{"source": "a/b", "revision": "v9"}]})
 

@@ -1,7 +1,6 @@
 """Keeps quantized weights on disk as the kernels take them, so that the next start only reads."""
 
 import contextlib
-import hashlib
 import logging
 import os
 import shutil
@@ -15,6 +14,7 @@ from serve_app.backends.cpu.matrix_file import read_matrices, write_matrices
 from serve_app.errors import first_line
 from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.matrix import Matrix
+from serve_app.weights.cache_folders import digest, packed_file
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +56,9 @@ def cached(context: LoadContext, pack: Callable[[], list[Matrix]]) -> list[Matri
 
 def _path(context: LoadContext) -> Path:
     """One for each folder and format, so that new weights or new code replace their entry."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     config = context.config
     settings = config.quantize, config.dtype, context.generates
-    name = _digest(str(context.checkpoint.path), *settings, HOST.name)
-    return caches / "tokenray" / "weights" / f"{name}.weights"
+    return packed_file(context.checkpoint.path, *settings, HOST.name)
 
 
 def _key(context: LoadContext) -> str:
@@ -69,11 +67,7 @@ def _key(context: LoadContext) -> str:
     stamps = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
     package = Path(__file__).parents[2]
     code = [path.read_bytes() for glob in _PACKING_CODE for path in sorted(package.glob(glob))]
-    return _digest(_path(context).name, stamps, code)
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return digest(_path(context).name, stamps, code)
 
 
 def _store(path: Path, key: str, matrices: list[Matrix]) -> None:

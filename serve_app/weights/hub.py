@@ -1,0 +1,110 @@
+"""Models on the Hugging Face hub, kept in the cache that its other clients share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from tqdm import tqdm
+
+from serve_app.errors import SetupError, first_line
+from serve_app.weights.selection import small_files, weight_files
+from serve_app.weights.transfers import Advance, run_transfers
+
+
+@dataclass(frozen=True)
+class HubSnapshot:
+    """One commit of a repository. Each file arrives whole or not at all."""
+
+    name: str
+    commit: str
+
+    @classmethod
+    def locate(cls, name: str, revision: str | None) -> Self:
+        """This also leaves the repository's list of files in the cache."""
+        with _explaining(name, revision), disable_progress_bars():
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns="*config.json", ignore_patterns="*/*"
+            )
+        return cls(name, Path(folder).name)
+
+    @property
+    def path(self) -> Path:
+        repository = repo_folder_name(repo_id=self.name, repo_type="model")
+        return Path(constants.HF_HUB_CACHE).resolve() / repository / "snapshots" / self.commit
+
+    def folder(self) -> Path:
+        return self.download(small_files(self.sizes()))
+
+    def weights_folder(self) -> Path:
+        return self.download(weight_files(self.sizes(), self.folder()))
+
+    def sizes(self) -> dict[str, int]:
+        """Of all its files, by name."""
+        self.locate(self.name, self.commit)
+        try:
+            tree = huggingface_hub.get_cached_repo_tree(self.name, revision=self.commit)
+        except errors.CachedRepoTreeNotFoundError:  # offline, with an older client's cache
+            return {str(file.relative_to(self.path)): file.stat().st_size for file in self._files()}
+        return {file.path: file.size for file in tree}
+
+    def download(self, names: Sequence[str]) -> Path:
+        missing = [name for name in names if not (self.path / name).exists()]
+        if missing:
+            sizes = self.sizes()
+            transfers = [partial(self._download_file, name) for name in missing]
+            run_transfers(transfers, sum(sizes[name] for name in missing))
+        return self.path
+
+    def downloaded_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self._files())
+
+    def remove(self) -> None:
+        """Files that another commit shares stay."""
+        if not self.path.exists():
+            return
+        cache = huggingface_hub.scan_cache_dir()
+        # A fork has the same commits, and is not ours to delete.
+        ours = frozenset(repo for repo in cache.repos if repo.repo_path == self.path.parents[1])
+        replace(cache, repos=ours).delete_revisions(self.commit).execute()
+
+    def _files(self) -> list[Path]:
+        return [path for path in self.path.rglob("*") if path.is_file()]
+
+    def _download_file(self, name: str, advance: Advance) -> None:
+        class Counter(tqdm):  # type: ignore[misc]
+            def __init__(self, **settings: Any) -> None:
+                super().__init__(disable=True)
+
+            def update(self, n: float | None = 1) -> None:
+                advance(int(n or 0))
+
+        with _explaining(self.name, self.commit):
+            huggingface_hub.hf_hub_download(
+                self.name, name, revision=self.commit, tqdm_class=Counter
+            )
+
+
+@contextmanager
+def _explaining(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        problem = "is gated: accept its terms on the hub, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r} on the hub"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the hub (if it is private, set HF_TOKEN)"
+    except (OSError, httpx2.HTTPError) as error:
+        cause = first_line(error.__cause__ or error)
+        problem = f"is not a folder, and could not be fetched from the hub: {cause}"
+    else:
+        return
+    raise SetupError(f"{name!r} {problem}")
