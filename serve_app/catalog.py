@@ -10,6 +10,8 @@ from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError, first_line, naming_model
 from serve_app.weights.files import ModelFiles
 
+_TEMPLATES = Path(__file__).parent / "text/prompt/templates"
+
 
 @dataclass(frozen=True)
 class ModelSpec(ModelDescription):
@@ -44,10 +46,22 @@ def engine_config(config: ModelConfig) -> EngineConfig:
     return replace(EngineConfig(**settings), device=config.compute_device)
 
 
-def _template_text(template_or_path: str) -> str:
-    if "{{" in template_or_path or "{%" in template_or_path:
-        return template_or_path
+def is_template_path(chat_template: str) -> bool:
+    """As against a template's own text, or the name of one that comes with Tokenray."""
+    is_text = "{{" in chat_template or "{%" in chat_template
+    return not is_text and chat_template not in _named_templates()
+
+
+def _named_templates() -> dict[str, Path]:
+    return {path.stem: path for path in _TEMPLATES.glob("*.jinja")}
+
+
+def _template_text(chat_template: str) -> str:
+    if named := _named_templates().get(chat_template):
+        return named.read_text(encoding="utf-8")
+    if not is_template_path(chat_template):
+        return chat_template
     try:
-        return Path(template_or_path).expanduser().read_text(encoding="utf-8-sig")
+        return Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot read the chat_template: {first_line(error)}") from None

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -130,6 +130,11 @@ class ModelConfig(Section):
         return self
 
     @property
+    def names(self) -> list[str]:
+        """All that clients may ask for: the model, and its adapters."""
+        return [self.name, *self.adapters]
+
+    @property
     def gpu_share(self) -> float:
         return float(self.device == "cuda") if self.gpu is None else self.gpu
 
@@ -167,6 +172,12 @@ class Config(Section):
     allowed_origins: list[Origin] = []
     echo_plain_prompts: bool = False
     limits: Limits = Limits()
+    model_folders: list[Annotated[str, Field(min_length=1)]] = []
+    model_buckets: list[Annotated[str, Field(pattern=r"^(s3|gs)://[^/]+")]] = []
+    memory_gb: Annotated[PositiveFloat | None, Auto] = None
+    state_file: str | None = Field(default=None, min_length=1)
+    config_file: str | None = Field(default=None, min_length=1)
+    model_flags: dict[str, Any] = {}
     # This travels with the config, so that an ingress on a node without the variable stays shut.
     _saw_keys: bool = PrivateAttr(default_factory=lambda: KEYS_VARIABLE in os.environ)
 
@@ -184,11 +195,24 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        names = (name for model in self.models for name in (model.name, *model.adapters))
-        name, count = Counter(names).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"{count} models are named {name!r}; give each its own 'name'")
+        if problem := name_clash(self.models):
+            raise ValueError(problem)
         return self
+
+
+def name_clash(models: Iterable[ModelConfig]) -> str | None:
+    for name, count in Counter(name for model in models for name in model.names).items():
+        if count > 1:
+            return f"{count} models are named {name!r}; give each its own 'name'"
+    return None
+
+
+def parse_entry(entry: Mapping[str, Any]) -> ModelConfig:
+    """One entry of `models`."""
+    try:
+        return ModelConfig.model_validate(entry)
+    except ValidationError as error:
+        raise SetupError(": ".join(filter(None, describe_invalid(error)))) from None
 
 
 def parse_config(args: Mapping[str, Any]) -> Config:

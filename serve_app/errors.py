@@ -48,6 +48,13 @@ class UnknownModelError(RequestError):
     code = "model_not_found"
 
 
+class ForbiddenError(RequestError):
+    """The caller may not do this, or the config lets nobody do it."""
+
+    status = 403
+    code = "permission_denied"
+
+
 class TooLargeError(RequestError):
     """The request is above one of the limits on size."""
 

@@ -14,6 +14,7 @@ from serve_app.config import KEYS_VARIABLE, Config
 from serve_app.errors import RequestError, SetupError
 
 _KEY = re.compile(r"[!-~]+")  # what a header can carry
+_LINE = re.compile(rf"({_KEY.pattern})(\s+admin)?")
 _FINGERPRINT_LENGTH = 12
 _log = logging.getLogger("ray.serve")
 
@@ -37,6 +38,7 @@ class ApiKeys:
         self._environment_keys = _from_environment()
         self._content: bytes | None = b""  # None while the file cannot be read
         self._file_keys: list[bytes] = []
+        self._admins: set[str] = set()  # fingerprints
         if self._file:
             try:
                 self._parse(_read(self._file))
@@ -57,10 +59,14 @@ class ApiKeys:
         for digest in digests:
             # Digests have one length, and every one is compared: the time tells nothing of a key.
             if sum(hmac.compare_digest(digest, known) for known in accepted):
-                return digest.hex()[:_FINGERPRINT_LENGTH]
+                return _fingerprint(digest)
         raise UnauthorizedError(
             "The API key is not valid." if digests else "This server needs an API key."
         )
+
+    def is_admin(self, fingerprint: str) -> bool:
+        """Whether a key that has just been identified may change the models."""
+        return fingerprint in self._admins
 
     def _reload(self) -> None:
         """At every request: it takes microseconds, and a file's times can miss a change."""
@@ -73,20 +79,25 @@ class ApiKeys:
                 _log.error("tokenray: %s; its keys are refused", self._unreadable(error))
             self._content = None
             self._file_keys = []
+            self._admins = set()
 
     def _parse(self, content: bytes) -> None:
         if content == self._content:
             return
         self._content = content
         self._file_keys = []
+        self._admins = set()
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
         for number, line in enumerate(text.splitlines(), 1):
-            key = re.sub(r"(^|\s)#.*", "", line).strip()
-            if _KEY.fullmatch(key):
+            words = re.sub(r"(^|\s)#.*", "", line).strip()
+            if match := _LINE.fullmatch(words):
+                key, admin_mark = match.groups()
                 self._file_keys.append(_digest(key))
-            elif key:
-                problem = "is skipped: a key is ASCII, with no spaces"
+                if admin_mark:
+                    self._admins.add(_fingerprint(_digest(key)))
+            elif words:
+                problem = "is skipped: a key is ASCII, with no spaces, and only 'admin' may follow"
                 _log.warning("tokenray: line %d of %r %s", number, self._file, problem)
 
     def _unreadable(self, error: OSError) -> str:
@@ -95,7 +106,7 @@ class ApiKeys:
 
 def exposure_warning(host: str, config: Config) -> str | None:
     """What to tell the operator if `host` is open to others. Raises SetupError for bad keys."""
-    if ApiKeys(config).required or _is_loopback(host):
+    if ApiKeys(config).required or is_loopback(host):
         return None
     return (
         f"WARNING: Tokenray listens on {host or 'every interface'} with no API keys, so anyone "
@@ -103,7 +114,7 @@ def exposure_warning(host: str, config: Config) -> str | None:
     )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -126,3 +137,7 @@ def _read(name: str) -> bytes:
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="backslashreplace")).digest()
+
+
+def _fingerprint(digest: bytes) -> str:
+    return digest.hex()[:_FINGERPRINT_LENGTH]

@@ -30,6 +30,7 @@ class ReplicaPool:
     """One model's replicas, behind Ray's handle. It watches each job's wait, and its stream."""
 
     def __init__(self, spec: ModelSpec, handle: DeploymentHandle[Any]) -> None:
+        self.spec = spec
         self.card = spec.card
         self.max_batch = spec.config.max_batch
         self._limits = spec.limits

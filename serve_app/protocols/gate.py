@@ -31,10 +31,10 @@ class RequestContext:
         self.limits = gate.config.limits
         self.status: int | None = None  # the first outcome stands; with none, the client left
         self.quiet = False  # not worth a line, if it succeeds
-        self._keys = gate.keys
+        self.keys = gate.keys
 
     def admit(self, offered_keys: Iterable[str]) -> None:
-        self.record.key = self._keys.identify(offered_keys)
+        self.record.key = self.keys.identify(offered_keys)
 
     def end(self, status: int = 200) -> None:
         self.status = self.status or status

@@ -1,100 +1,32 @@
 """From a protocol's request to a generation that is ready to run."""
 
-import asyncio
-import copy
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.errors import RequestError, UnknownModelError, context_overflow, unknown_token
-from serve_app.routing.failover import Failover, Replicas
+from serve_app.errors import RequestError, context_overflow, unknown_token
 from serve_app.service.embedding import embed
 from serve_app.service.generation import Generation
-from serve_app.service.tool_formats import ToolFormatNames
+from serve_app.service.served import ServedModels
 from serve_app.service.usage import UsageCounter
 from serve_app.text.vocabulary import Vocabulary
 from serve_app.types import (
     Chat,
-    Constraint,
     Encoded,
-    EncodedInputs,
     Inputs,
     Job,
     ModelCard,
-    ModelTask,
-    Prompt,
     Request,
-    RequestRecord,
     SamplingParams,
     Text,
 )
 
 
-class Tokenizers(Protocol):
-    """The tokenizers of all models, wherever they run."""
-
-    async def encode(
-        self, model: str, prompt: Prompt, constraint: Constraint | None
-    ) -> Encoded: ...
-
-    async def encode_inputs(self, model: str, inputs: Inputs) -> EncodedInputs: ...
-
-    async def tokenize(self, model: str, text: Text) -> list[int]: ...
-
-    async def info(self, model: str) -> dict[str, Any]: ...
-
-    async def vocabulary(self, model: str) -> Vocabulary: ...
-
-
-class Service:
-    """The models that are served, as the protocols see them."""
-
-    def __init__(self, models: Sequence[Replicas], tokenizers: Tokenizers) -> None:
-        self._models = {model.card.name: Failover(model) for model in models}
-        self.tokenizers = tokenizers
-        self._tool_formats = ToolFormatNames()
-        self._record = RequestRecord("")
-        self.cards = {
-            name: replace(model.card, name=name)
-            for model in models
-            for name in (model.card.name, *model.card.adapters)
-        }
-
-    def for_request(self, record: RequestRecord) -> "Service":
-        """The same service, with all that it does counted to `record`."""
-        bound = copy.copy(self)
-        bound._record = record
-        return bound
-
-    def card(self, name: str | None, task: ModelTask | None = "generate") -> ModelCard:
-        """The named model, which must have `task`. With no name, the first that has it."""
-        if name and name not in self.cards:
-            served = ", ".join(self.cards)
-            problem = f"The model {name[:200]!r} does not exist. This server has: {served}."
-            raise UnknownModelError(problem, "model")
-        able = {card.name: card for card in self.cards.values() if task in (None, card.task)}
-        if card := able.get(name or next(iter(able), "")):
-            return card
-        problem = f"This server has no model that can {task}."
-        if able:
-            problem = f"These can {task}: {', '.join(able)}."
-        if name:
-            problem = f"The model {name!r} can only {self.cards[name].task}. {problem}"
-        raise RequestError(problem, "model")
-
-    async def status(self) -> dict[str, Any]:
-        reports = await asyncio.gather(*(m.replicas.status() for m in self._models.values()))
-        models = dict(zip(self._models, reports, strict=True))
-        # A tokenizer that could not be loaded would log an error each time it was asked.
-        working = [name for name, report in models.items() if report["state"] != "failed"]
-        formats = await self._tool_formats.names(self.tokenizers.info, working)
-        for name, report in models.items():
-            report |= {"task": self.cards[name].task, "tool_format": formats.get(name)}
-        return {"models": models}
+class Service(ServedModels):
+    """What the protocols can ask of the models that are served."""
 
     async def embed(self, card: ModelCard, inputs: Inputs) -> NDArray[np.float32]:
         """[inputs, dimensions]. A reranker's one dimension is its logit."""
@@ -103,7 +35,7 @@ class Service:
             if not item:
                 field = inputs.field_of(index)
                 raise RequestError(f"'{field}' is empty.", field)
-        failover = self._models[card.base]
+        failover = self._failovers[card.base]
         return await embed(card, inputs, self.tokenizers.encode_inputs, failover, self._record)
 
     async def prepare(self, request: Request) -> Generation:
@@ -127,7 +59,7 @@ class Service:
             tenant=self._record.key,
             task="score" if sampling.max_tokens == 0 else "generate",
         )
-        failover = self._models[card.base]
+        failover = self._failovers[card.base]
         counter = UsageCounter(self._record)
         return Generation(request, job, vocabulary, prompt.markup, failover, counter)
 

@@ -10,11 +10,14 @@ import transformers
 import uvicorn
 
 from serve_app.assemble import load_engine
-from serve_app.config import Config
+from serve_app.catalog import describe
+from serve_app.config import Config, parse_entry
 from serve_app.engine.grammar import Grammar
+from serve_app.errors import RequestError, SetupError
 from serve_app.protocols.api import create_api
 from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints, wire
+from serve_app.registry.access import check_allowed
 from serve_app.service import Service
 from serve_app.text.encoder import Encoder
 from serve_app.text.vocabulary import Vocabulary, grammar_tokenizer
@@ -45,24 +48,29 @@ class LocalTokenizers:
         return self._vocabularies[model]
 
 
-class Scripted:
+class AlwaysReady:
+    max_batch = 8
+
+    async def status(self):
+        return {"state": "ready", "error": None, "queued": 0, "replicas": []}
+
+    async def wake(self):
+        pass
+
+
+class Scripted(AlwaysReady):
     """Answers with the texts in `script`, a token at a time. An exception there is raised.
 
     After an answer, `...` keeps the client waiting for its end.
     """
 
-    max_batch = 8
-
     def __init__(self, spec):
-        self.card, self.script, self.jobs = spec.card, [], []
+        self.spec, self.card, self.script, self.jobs = spec, spec.card, [], []
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer.folder())
 
     @property
     def prompt(self):
         return self.tokenizer.decode(self.jobs[-1].prompt)
-
-    async def status(self):
-        return {"state": "ready", "error": None, "queued": 0, "replicas": []}
 
     async def generate(self, job, again):
         self.jobs.append(job)
@@ -76,11 +84,9 @@ class Scripted:
         yield Progress([self.tokenizer.eos_token_id], finish_reason="stop")
 
 
-class LocalEngine:
-    max_batch = 8
-
+class LocalEngine(AlwaysReady):
     def __init__(self, spec):
-        self.card, self._engine = spec.card, load_engine(spec)
+        self.spec, self.card, self._engine = spec, spec.card, load_engine(spec)
         self._tokenizer = grammar_tokenizer(Encoder(spec).vocabulary_data(), spec.card.vocabulary)
         self.jobs = []
 
@@ -90,6 +96,39 @@ class LocalEngine:
         while not self._engine.idle:
             self._engine.step()
         yield sequence.report()
+
+
+class LocalManager:
+    """Changes the service's models in this process. `slept` lists those that were let go."""
+
+    is_on_loopback = True
+
+    def __init__(self, config, models):
+        self._config = config
+        self._models = {model.card.name: model for model in models}
+        self.slept = []
+        self.service = Service(models, self._tokenizers(), self)
+
+    async def put(self, entry, on_progress):
+        try:
+            config = parse_entry(entry)
+            check_allowed(config, self._config, None)
+            self._models[config.name] = LocalEngine(describe(config))
+        except SetupError as error:
+            raise RequestError(str(error)) from None
+        self.service.update(list(self._models.values()), self._tokenizers())
+        return {"name": config.name}
+
+    async def remove(self, name, files):
+        self.service.card(name, task=None)
+        del self._models[name]
+        self.service.update(list(self._models.values()), self._tokenizers())
+
+    async def sleep(self, name):
+        self.slept.append(name)
+
+    def _tokenizers(self):
+        return LocalTokenizers(*(model.spec for model in self._models.values()))
 
 
 def _jina(gate, document, **metadata):
@@ -112,7 +151,8 @@ def serving(spec, model, *others, **settings):
     config, clients = Config(models=[spec.config], **settings), Clients(free_port())
     clients.finished = []
     clients.others = {other.card.name: LocalEngine(other) for other in others}
-    service = Service([model, *clients.others.values()], LocalTokenizers(spec, *others))
+    clients.manager = LocalManager(config, [model, *clients.others.values()])
+    service = clients.manager.service
     parts = service, config, lambda *ending: clients.finished.append(ending)
     api, clients.jina = create_api(*parts), partial(_jina, Gate(*parts))
     server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", clients.port, log_level="error"))

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from serve_app.config import Config
+from serve_app.protocols.admin import add_admin_routes
 from serve_app.protocols.anthropic import messages
 from serve_app.protocols.anthropic.request import CountBody, MessagesBody
 from serve_app.protocols.api.middleware import GateMiddleware, routing_error
@@ -83,6 +84,7 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
         return describe_api(api, {path: body for path, (_, body) in _POSTS.items()}, config)
 
     add_page(api)
+    add_admin_routes(api)
     for path, (handler, _) in _POSTS.items():
         api.post(path, name=handler.__name__)(_endpoint(handler))
 
