@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -147,26 +147,29 @@ def _partial_copy(folder: Path) -> Iterator[Path]:
 
 
 def _download(store: Any, objects: Mapping[Path, Any]) -> None:
-    """In pieces, since one connection is slow and a model may be one file."""
-    with ExitStack() as files:
-        transfers: list[Transfer] = []
-        for path, info in objects.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            remote = files.enter_context(store.open_input_file(info.path))
-            for start in range(0, info.size, _PIECE_BYTES):
-                count = min(_PIECE_BYTES, info.size - start)
-                transfers.append(partial(_copy_piece, remote, path, start, count))
-        run_transfers(transfers, sum(info.size for info in objects.values()))
+    transfers: list[Transfer] = []
+    for path, info in objects.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        # One connection is slow, and a model may be one file. But to read a part of an object of
+        # Google's, pyarrow holds the GIL while it waits for the network.
+        step = _PIECE_BYTES if store.type_name == "s3" else info.size or 1
+        for start in range(0, info.size, step):
+            end = min(start + step, info.size)
+            transfers.append(partial(_copy_range, store, info.path, path, start, end))
+    run_transfers(transfers, sum(info.size for info in objects.values()))
 
 
-def _copy_piece(remote: Any, path: Path, start: int, count: int, advance: Advance) -> None:
-    piece = remote.read_at(count, start)
-    if len(piece) != count:
-        raise OSError(f"{path.name} ended early")
-    with path.open("r+b") as file:
-        file.seek(start)
-        file.write(piece)
+def _copy_range(store: Any, key: str, path: Path, start: int, end: int, advance: Advance) -> None:
+    opened = store.open_input_file(key) if start else store.open_input_stream(key, None)
+    with opened as remote, path.open("r+b") as file:
+        if start:
+            remote.seek(start)
+            file.seek(start)
+        while left := end - file.tell():
+            piece = remote.read(min(left, _PIECE_BYTES))
+            if not piece:
+                raise OSError(f"{path.name} ended early")
+            advance(file.write(piece))
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave a whole folder of empty files
-    advance(count)
