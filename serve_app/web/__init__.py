@@ -38,6 +38,7 @@ def add_page(api: FastAPI) -> None:
             raise HTTPException(404)
         return Response(contents[name], headers=_HEADERS, media_type=_TYPES[PurePath(name).suffix])
 
-    @api.get("/", include_in_schema=False)
+    # Ollama's command line asks for the head, to see whether a server is up.
+    @api.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:
         return await static("index.html")

@@ -28,9 +28,16 @@ POSTS = {  # the least that each accepts
     "/v1/rerank": {"query": "a", "documents": ["b"]},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
+    "/api/chat": {"messages": [TURN]},
+    "/api/generate": {"prompt": "a"},
+    "/api/embed": {"input": "a"},
+    "/api/embeddings": {"prompt": "a"},
+    "/api/show": {},
 }
 ALIASES = ["/rerank", "/v2/rerank"]
 GETS = ["/health", "/status", "/v1/models", "/v1/models/{name}", "/tokenizer_info"]
+GETS += ["/api/version", "/api/tags", "/api/ps"]
+CHANGES = ["/api/pull", "/api/delete"]  # made-up names must not reach the hub
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
@@ -70,7 +77,7 @@ def answer(server, case):
 
 def test_it_is_valid_and_has_every_route(server, schema):
     schema.validate()
-    assert {*server.document["paths"]} == {*POSTS, *ALIASES, *GETS}
+    assert {*server.document["paths"]} == {*POSTS, *ALIASES, *GETS, *CHANGES}
 
 
 @pytest.mark.parametrize(
@@ -92,6 +99,8 @@ def test_it_is_valid_and_has_every_route(server, schema):
         ("/tokenize", {"prompt": "a"}, True),
         ("/tokenize", {"messages": [TURN]}, True),
         ("/tokenize", {}, False),
+        ("/api/chat", {"messages": [TURN], "format": "", "keep_alive": "1h30m"}, True),
+        ("/api/chat", {"messages": [TURN], "think": "very"}, False),
     ],
 )
 def test_it_agrees_with_the_server(server, path, body, accepted):

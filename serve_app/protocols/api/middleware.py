@@ -10,6 +10,7 @@ from serve_app.errors import RequestError
 from serve_app.protocols.anthropic import messages
 from serve_app.protocols.gate import CLIENT_LEFT, Gate, keys_in, new_id
 from serve_app.protocols.http import CONTEXT_KEY, error_response, route_of
+from serve_app.protocols.ollama import replies as ollama
 from serve_app.protocols.openai import replies
 
 
@@ -70,5 +71,7 @@ async def routing_error(request: HTTPConnection, error: Exception) -> Response:
 
 
 def _error_response(route: str, problem: RequestError) -> Response:
+    if ollama.is_ollamas(route):
+        return error_response(problem, ollama.error_body(problem))
     shape = messages.error_body if route.startswith("/v1/messages") else replies.error_body
     return error_response(problem, shape(problem))

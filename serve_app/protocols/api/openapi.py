@@ -11,6 +11,7 @@ from pydantic_core import core_schema
 
 from serve_app.config import Config, Limits
 from serve_app.protocols.limits import AtMost
+from serve_app.protocols.ollama.replies import NDJSON, is_ollamas
 from serve_app.protocols.wire import Json, OrText
 
 _TEXT = {"type": "string"}
@@ -47,7 +48,7 @@ class _AsValidated(GenerateJsonSchema):
 
 
 def describe_api(api: FastAPI, bodies: Mapping[str, Any], config: Config) -> Json:
-    """`bodies` has the model of each POST route."""
+    """`bodies` has the model of each route that takes one."""
     adapters = {path: TypeAdapter(body) for path, body in bodies.items()}
     schemas, definitions = _AsValidated(config.limits).generate_definitions(
         [(path, "validation", adapter.core_schema) for path, adapter in adapters.items()]
@@ -67,12 +68,14 @@ def describe_api(api: FastAPI, bodies: Mapping[str, Any], config: Config) -> Jso
 
 
 def _responses(path: str, streams: bool) -> Json:
-    stream: Json = {"text/event-stream": {}} if streams else {}
+    stream: Json = {NDJSON if is_ollamas(path) else "text/event-stream": {}} if streams else {}
     answer = _json({"type": "object"}) | stream
     detail = {"anyOf": [_TEXT, _NULL]}
     error = _object(error=_object(type=_TEXT, message=_TEXT, param=detail, code=detail))
     if path.startswith("/v1/messages"):
         error = _object(type={"const": "error"}, error=_object(type=_TEXT, message=_TEXT))
+    if is_ollamas(path):
+        error = _object(error=_TEXT)
     return {
         "200": {"description": "The answer", "content": answer},
         "4XX": {"description": "The request is refused", "content": _json(error)},

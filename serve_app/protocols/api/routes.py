@@ -18,6 +18,7 @@ from serve_app.protocols.api.middleware import GateMiddleware, routing_error
 from serve_app.protocols.api.openapi import describe_api
 from serve_app.protocols.gate import Gate, OnFinished
 from serve_app.protocols.http import context_of
+from serve_app.protocols.ollama.routes import ROUTES as OLLAMA_ROUTES
 from serve_app.protocols.openai import chat, completions, responses, tokens
 from serve_app.protocols.openai.responses_request import ResponsesBody
 from serve_app.protocols.retrieval import embeddings, rerank
@@ -44,6 +45,7 @@ _POSTS: dict[str, tuple[Handler, Any]] = {
     "/tokenize": (tokens.tokenize, tokens.TextBody | tokens.ConversationBody),
     "/detokenize": (tokens.detokenize, tokens.TokensBody),
 }
+_ROUTES = [*(("POST", path, *route) for path, route in _POSTS.items()), *OLLAMA_ROUTES]
 
 
 def create_api(service: Service, config: Config, on_finished: OnFinished | None = None) -> FastAPI:
@@ -81,12 +83,12 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
     @api.get("/openapi.json", include_in_schema=False)
     @cache
     def openapi() -> Json:  # not async, so FastAPI builds it on a thread
-        return describe_api(api, {path: body for path, (_, body) in _POSTS.items()}, config)
+        return describe_api(api, {path: body for _, path, _, body in _ROUTES if body}, config)
 
     add_page(api)
     add_admin_routes(api)
-    for path, (handler, _) in _POSTS.items():
-        api.post(path, name=handler.__name__)(_endpoint(handler))
+    for method, path, handler, _ in _ROUTES:
+        api.add_api_route(path, _endpoint(handler), methods=[method], name=handler.__name__)
 
     @api.websocket("/api/v1/stream")
     async def textgen_socket(socket: WebSocket, model: str | None = None) -> None:
