@@ -9,6 +9,7 @@ from typing import Any, Self
 from serve_app.errors import SetupError, first_line
 from serve_app.weights.buckets import BucketSnapshot, is_remote
 from serve_app.weights.hub import HubSnapshot
+from serve_app.weights.selection import weight_files
 from serve_app.weights.transfers import progress_bar
 
 
@@ -47,6 +48,13 @@ class ModelFiles:
     def checkpoint_path(self) -> Path:
         """The `path` of its `Checkpoint` on this node, whether or not it has been fetched."""
         return self.snapshot.path if self.snapshot else Path(self.source)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Of the weight files, as far as they are on this node."""
+        folder = self.checkpoint_path
+        names = [path.name for path in folder.glob("*")]
+        return [folder / name for name in weight_files(names, folder)]
 
     def folder(self) -> Path:
         """A local folder with everything but, perhaps, the weights."""

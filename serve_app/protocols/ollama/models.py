@@ -90,7 +90,7 @@ def _details(card: ModelCard, spec: Spec, weights: WeightsSummary) -> Json:
         "family": _family(spec),
         "families": [_family(spec)],
         "parameter_size": size if count else "",
-        "quantization_level": _quantization(spec),
+        "quantization_level": _quantization(spec, weights),
     }
 
 
@@ -127,10 +127,12 @@ def _family(spec: Spec) -> str:
     return str(spec.config_json.get("model_type", "unknown"))
 
 
-def _quantization(spec: Spec) -> str:
+def _quantization(spec: Spec, weights: WeightsSummary) -> str:
     """As it is served, which may be less than it is stored."""
     if spec.config.quantize != "none":
         return spec.config.quantize.upper()
+    if weights.format == "gguf":
+        return weights.quantization
     if method := (spec.config_json.get("quantization_config") or {}).get("quant_method"):
         return str(method).upper()
     stored = spec.config_json.get("dtype") or spec.config_json.get("torch_dtype")
