@@ -1,31 +1,38 @@
-"""From a config to a bound Ray Serve application."""
+"""From a config to the front application: the ingress, the tokenizer and the manager.
+
+The manager then deploys each model as an application of its own.
+"""
 
 import logging
-import re
-import zlib
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
 
 from serve_app.catalog import ModelSpec, describe
-from serve_app.config import Config, Limits, parse_config
+from serve_app.config import Config, parse_config
+from serve_app.deployments.applications import deployment, quick_health_checks
 from serve_app.deployments.ingress import Ingress
-from serve_app.deployments.replica import ModelReplica
-from serve_app.deployments.resources import survey_cluster, survey_cores, survey_frontend
-from serve_app.deployments.router import Router
-from serve_app.deployments.tokenizer import TokenizerReplica
-from serve_app.errors import SetupError, naming_model
-from serve_app.planning.autoscaling import autoscaling_config, frontend_autoscaling
+from serve_app.deployments.manager import Build, Manager
+from serve_app.deployments.ray_internals import HEAD_RESOURCE
+from serve_app.deployments.resources import survey_cluster, survey_frontend, survey_site
+from serve_app.deployments.tokenizer_replica import TokenizerReplica, needs_torch
+from serve_app.errors import SetupError
+from serve_app.planning.autoscaling import frontend_autoscaling
 from serve_app.planning.cores import check_cores
 from serve_app.planning.gpus import Cluster, assign_gpus
+from serve_app.registry.revision import make_revision
 
 _UNLIMITED = 100_000  # requests at once; the limits that count are each model's own
+_NEVER_S = 1e9
+_MANAGER_DRAIN_S = 1  # it must be gone before its successor begins
 
 
 def build_application(args: Mapping[str, Any]) -> serve.Application:
     try:
-        return bind(*describe_all(args, survey_cluster()))
+        _, specs = describe_all(args, survey_cluster())
+        return bind(parse_config(args), specs)
     except SetupError as error:
         logging.getLogger("ray.serve").error("tokenray: %s", error)
         raise
@@ -43,64 +50,40 @@ def describe_all(
 
 def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
     frontend = survey_frontend()
+    site = survey_site(config.memory_gb)
     limits = config.limits
+    entries = zip(config.models, specs, strict=True)
+    revisions = [make_revision(entry, spec, site.room) for entry, spec in entries]
+    check_cores(config.models, site.room.cpus)
 
-    def on_frontend(cls: type, name: str, target_requests: int, **options: Any) -> Any:
-        return _deployment(
-            cls,
-            name,
-            limits,
-            ray_actor_options={"num_cpus": 0, "resources": {frontend.resource: 0.001}},
-            max_ongoing_requests=_UNLIMITED,
-            autoscaling_config=frontend_autoscaling(frontend.cores, target_requests),
-            **options,
+    def on_frontend(cls: type, name: str, resource: str = frontend.resource, **options: Any) -> Any:
+        actor = {"num_cpus": 0, "resources": {resource: 0.001}}
+        return deployment(
+            cls, name, limits, ray_actor_options=actor, max_ongoing_requests=_UNLIMITED, **options
         )
 
-    tokenizer = on_frontend(
-        TokenizerReplica, "tokenizer", target_requests=4, **_quick_health_checks(limits)
-    ).bind(specs)
-    models = [_model(spec).bind(spec, tokenizer) for spec in specs]
-    check_cores(config.models, survey_cores())
-    ingress = on_frontend(serve.ingress()(Ingress), "ingress", target_requests=512)
-    application: serve.Application = ingress.bind(config, specs, models, tokenizer)
+    def tokenizer_deployment(name: str, **scaling: float) -> Any:
+        autoscaling = frontend_autoscaling(frontend.cores, target_requests=4, **scaling)
+        checks = quick_health_checks(limits)
+        return on_frontend(TokenizerReplica, name, autoscaling_config=autoscaling, **checks)
+
+    has_torch = any(map(needs_torch, specs))
+    by_key = {revision.key: revision.spec for revision in revisions}
+    tokenizer = tokenizer_deployment("tokenizer").bind(by_key, has_torch)
+    torch_tokenizer = tokenizer
+    if not has_torch:  # it has no process until such a model is added
+        on_demand = {"min_replicas": 0, "downscale_to_zero_delay_s": _NEVER_S}
+        torch_tokenizer = tokenizer_deployment("torch-tokenizer", **on_demand).bind({}, True)
+    # On the head, whose disk has the state_file and the config_file.
+    manager = on_frontend(
+        Manager,
+        "manager",
+        HEAD_RESOURCE,
+        graceful_shutdown_timeout_s=_MANAGER_DRAIN_S,
+        graceful_shutdown_wait_loop_s=0.1,
+        health_check_period_s=2,
+    ).bind(Build(uuid.uuid4().hex, config, site, revisions), tokenizer, torch_tokenizer)
+    autoscaling = frontend_autoscaling(frontend.cores, target_requests=512)
+    ingress = on_frontend(serve.ingress()(Ingress), "ingress", autoscaling_config=autoscaling)
+    application: serve.Application = ingress.bind(config, manager, tokenizer, torch_tokenizer)
     return application
-
-
-def _model(spec: ModelSpec) -> Any:
-    config = spec.config
-    with naming_model(config.name):
-        autoscaling = autoscaling_config(config)
-    queue = {"model": config.name, "max_batch": config.max_batch, "max_queue": config.max_queue}
-    return _deployment(
-        ModelReplica,
-        _deployment_name(config.name),
-        spec.limits,
-        ray_actor_options={"num_cpus": config.cpus or 0, "num_gpus": config.gpu_share},
-        max_ongoing_requests=config.max_batch,
-        autoscaling_config=autoscaling,
-        request_router_config={"request_router_class": Router, "request_router_kwargs": queue},
-        **_quick_health_checks(spec.limits),
-    )
-
-
-def _quick_health_checks(limits: Limits) -> dict[str, float]:
-    """Ray replaces a replica only once a check has failed. Not for the ingress: it has streams."""
-    return {"health_check_period_s": 1, "health_check_timeout_s": limits.stall_s}
-
-
-def _deployment_name(model: str) -> str:
-    """It depends on no other model, so that waiting jobs outlast a change to the list."""
-    plain = re.sub(r"[^A-Za-z0-9.]+", "-", model)[-40:]
-    if plain == model:
-        return f"model-{model}"
-    return f"model-{plain}-{zlib.crc32(model.encode()):08x}"
-
-
-def _deployment(cls: type, name: str, limits: Limits, **options: Any) -> Any:
-    return serve.deployment(
-        cls,
-        name=name,
-        graceful_shutdown_timeout_s=limits.drain_s,
-        max_constructor_retry_count=2,
-        **options,
-    )

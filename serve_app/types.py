@@ -309,6 +309,7 @@ class Job:
     tenant: str = ""  # jobs share cached prefixes, and a turn in the queue, only within a tenant
     task: Task = "generate"
     inputs: Sequence[InputSpan] = ()  # to embed: the texts that `prompt` holds, end to end
+    adapters: Mapping[str, Any] = field(default_factory=dict)  # with `adapter`: each one's files
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,13 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # its threads spin while they wait for one that has lost its core
 
-STARTS_RAY = ("server/", "cluster/test_fake_nodes", "launcher/test_serving", "test_scaling")
+STARTS_RAY = (
+    "server/",
+    "cluster/test_fake_nodes",
+    "launcher/test_serving",
+    "test_scaling",
+    "test_managing",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

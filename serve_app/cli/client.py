@@ -43,10 +43,15 @@ class Client:
         with self._request("GET", path, timeout=(_CONNECT_TIMEOUT_S, 30)) as reply:
             return reply.json()[field]
 
-    def events(self, path: str, body: dict[str, Any]) -> Generator[Any]:
+    def change(self, method: str, path: str) -> Any:
+        """A route's JSON, however long that takes."""
+        with self._request(method, path, timeout=(_CONNECT_TIMEOUT_S, None)) as reply:
+            return reply.json()
+
+    def events(self, path: str, body: dict[str, Any], method: str = "POST") -> Generator[Any]:
         """The data of a stream's events. Closing the iterator hangs up, which ends the answer."""
         options = {"json": body, "stream": True, "timeout": (_CONNECT_TIMEOUT_S, None)}
-        with self._request("POST", path, **options) as reply:
+        with self._request(method, path, "text/event-stream", **options) as reply:
             for line in reply.iter_lines():
                 if line == b"data: [DONE]":
                     return
@@ -68,10 +73,13 @@ class Client:
         return ClientError(f"{self.url} answered {status}: {message}")
 
     @contextmanager
-    def _request(self, method: str, path: str, **options: Any) -> Iterator[requests.Response]:
+    def _request(
+        self, method: str, path: str, accept: str = "*/*", **options: Any
+    ) -> Iterator[requests.Response]:
         url = self.url + path
+        headers = self.headers | {"Accept": accept}
         try:
-            with self._session.request(method, url, headers=self.headers, **options) as reply:
+            with self._session.request(method, url, headers=headers, **options) as reply:
                 if not reply.ok:
                     raise self.refusal(reply.status_code, reply.content)
                 yield reply

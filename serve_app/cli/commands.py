@@ -1,23 +1,22 @@
 """The commands and their flags. Each imports what it needs, so that the others start quickly."""
 
 import asyncio
+import importlib.metadata
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from serve_app.cli.client import Client, ClientError
-from serve_app.cli.tables import one_line
-from serve_app.errors import SetupError
+from serve_app.cli import managing
+from serve_app.cli.client import Client
+from serve_app.cli.options import LOCAL, ApiKey, AsJson, ModelName, Url, one_line_errors
 from serve_app.load import Workload
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-_LOCAL = "http://127.0.0.1:8000"
+app.add_typer(managing.app)
 
 Targets = Annotated[
     list[str] | None,
@@ -26,14 +25,20 @@ Targets = Annotated[
         help="Hub names or folders, or one Ray Serve config file. By default, a small chat model.",
     ),
 ]
-Url = Annotated[str, typer.Option(envvar="TOKENRAY_URL", help="The server's address.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="TOKENRAY_API_KEY", help="If it needs one.")]
-ModelName = Annotated[str | None, typer.Option(help="By default, the server's first.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tokenray {importlib.metadata.version('tokenray')}")
+        raise typer.Exit
 
 
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """A streaming LLM server on Ray Serve."""
 
 
@@ -51,6 +56,9 @@ def serve(
     ] = None,
     max_context: Annotated[int | None, typer.Option(help="Tokens of prompt and answer.")] = None,
     api_keys_file: Annotated[str | None, typer.Option(help="A file with a key a line.")] = None,
+    model_folder: Annotated[
+        list[str] | None, typer.Option(help="A folder that `tokenray add` may read from.")
+    ] = None,
     log: Annotated[Path | None, typer.Option(help="A file for the log, or - for here.")] = None,
     print_config: Annotated[
         bool, typer.Option("--print-config", help="Print the YAML, and start nothing.")
@@ -63,10 +71,10 @@ def serve(
 
     flags = Flags(
         http_options={"host": host, "port": port},
-        args={"api_keys_file": api_keys_file},
+        args={"api_keys_file": api_keys_file, "model_folders": model_folder or None},
         model={"name": name, "quantize": quantize, "gpu": gpu, "max_context": max_context},
     )
-    with _one_line_errors(), suppress(KeyboardInterrupt):
+    with one_line_errors(), suppress(KeyboardInterrupt):
         document = Document.load(targets or [], flags)
         for args in document.all_args:
             parse_config(args)  # a mistake here need not wait for Ray to be imported
@@ -82,7 +90,7 @@ def check(targets: Targets = None) -> None:
     from serve_app.cli.check import check
     from serve_app.launcher.document import Document, Flags
 
-    with _one_line_errors():
+    with one_line_errors():
         check(Document.load(targets or [], Flags()))
 
 
@@ -93,13 +101,13 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 is greedy.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Of each answer.")] = None,
-    url: Url = _LOCAL,
+    url: Url = LOCAL,
     api_key: ApiKey = None,
 ) -> None:
     """Chat with a running server. Text that is piped in gets one answer."""
     from serve_app.cli.chat import ChatSession, piped_question
 
-    with _one_line_errors():
+    with one_line_errors():
         client = Client(url, api_key)
         session = ChatSession(
             client, system, model=model, temperature=temperature, max_tokens=max_tokens
@@ -111,11 +119,11 @@ def chat(
 
 
 @app.command()
-def status(url: Url = _LOCAL, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+def status(url: Url = LOCAL, api_key: ApiKey = None, as_json: AsJson = False) -> None:
     """List a running server's models and replicas."""
     from serve_app.cli.status import print_status
 
-    with _one_line_errors():
+    with one_line_errors():
         models = Client(url, api_key).get("/status", "models")
     if as_json:
         print(json.dumps({"models": models}, indent=2))
@@ -132,14 +140,14 @@ def bench(
     ] = Workload.prompt_words,
     new_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = Workload.new_tokens,
     rounds: Annotated[int, typer.Option(min=1, help="Requests a stream.")] = Workload.rounds,
-    url: Url = _LOCAL,
+    url: Url = LOCAL,
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure any server of OpenAI's completions under load."""
     from serve_app.cli.bench import first_model, measure_server, print_results, read_streams
 
-    with _one_line_errors():
+    with one_line_errors():
         client = Client(url, api_key)
         workload = Workload(read_streams(streams), prompt_words, new_tokens, rounds)
         results = asyncio.run(measure_server(client, model or first_model(client), workload))
@@ -158,15 +166,6 @@ def quantize(
     """Write a GPTQ checkpoint, and compare its perplexity with the original's."""
     from serve_app.quantizing.command import quantize_checkpoint
 
-    with _one_line_errors():
+    with one_line_errors():
         before, after = quantize_checkpoint(source, out, calibration, bits, group_size, tokens)
     typer.echo(f"Wrote {out}. Perplexity on held-out text: {before:.3f} before, {after:.3f} after.")
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except (SetupError, ClientError) as error:
-        typer.echo(f"tokenray: {one_line(error)}", err=True)
-        raise typer.Exit(1) from None

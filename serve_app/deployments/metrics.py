@@ -6,7 +6,6 @@ from typing import Any
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from serve_app.routing.dispatcher import Dispatcher
 from serve_app.types import RequestRecord
 
 _GAUGE_PERIOD_S = 2.0
@@ -64,16 +63,12 @@ class StreamMetrics:
         self._failovers.inc(1, dict(self._labels))
 
 
-def watch_queue(model: str, dispatcher: Dispatcher) -> asyncio.Task[None]:
+def watch_queue(model: str, read: Callable[[], Mapping[str, Any]]) -> asyncio.Task[None]:
     gauges = {
         "queued": "Jobs that wait at this ingress",
         "replicas": "Replicas that this ingress can send to",
     }
-    return _export_gauges(
-        model,
-        gauges,
-        lambda: {"queued": len(dispatcher.waiting), "replicas": len(dispatcher.replicas)},
-    )
+    return _export_gauges(model, gauges, read)
 
 
 def watch_replica(model: str, read: Callable[[], Mapping[str, Any]]) -> asyncio.Task[None]:

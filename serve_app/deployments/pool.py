@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError
@@ -17,8 +18,9 @@ from serve_app.deployments.metrics import StreamMetrics
 from serve_app.deployments.router import RoutedJob
 from serve_app.deployments.status import DeploymentMonitor
 from serve_app.errors import ReplicaLostError, RequestError, UnavailableError, first_line
+from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.ticks import with_ticks
-from serve_app.types import Job, Progress
+from serve_app.types import Job, Progress, SamplingParams
 
 _TICK_S = 0.5
 _RETRY_AFTER_S = 10
@@ -30,7 +32,6 @@ class ReplicaPool:
     """One model's replicas, behind Ray's handle. It watches each job's wait, and its stream."""
 
     def __init__(self, spec: ModelSpec, handle: DeploymentHandle[Any]) -> None:
-        self.spec = spec
         self.card = spec.card
         self.max_batch = spec.config.max_batch
         self._limits = spec.limits
@@ -39,9 +40,30 @@ class ReplicaPool:
         self._generate: Any = handle.options(method_name="generate", stream=True)
         self._generate_large = ray_internals.with_large_messages(self._generate)
         self._queued: set[RoutedJob] = set()  # no replica has reported on these yet
+        self._dispatcher: Dispatcher | None = None  # the router's, once a job has reached that
+
+    @property
+    def queued(self) -> int:
+        return len(self._queued)
+
+    def count_replicas(self) -> int:
+        return len(self._dispatcher.replicas) if self._dispatcher else 0
+
+    async def close(self) -> None:
+        await self._generate.shutdown_async()
+
+    async def wake(
+        self, adapter: str | None = None, adapters: Mapping[str, Any] | None = None
+    ) -> None:
+        """Wait for a replica, and for it to have the adapter, with a job that has no prompt."""
+        job = Job([], SamplingParams(), adapter=adapter, adapters=adapters or {})
+        async with aclosing(self.generate(job, requeued=False)) as reports:
+            async for progress in reports:
+                if progress.error:
+                    raise progress.error
 
     async def generate(self, job: Job, requeued: bool) -> AsyncGenerator[Progress]:
-        routed = RoutedJob(job, requeued)
+        routed = RoutedJob(job, requeued, on_routing=partial(setattr, self, "_dispatcher"))
         method = self._generate_large if _has_large_messages(job) else self._generate
         response = method.remote(job, routed=routed)
         self._queued.add(routed)
@@ -78,7 +100,7 @@ class ReplicaPool:
             end()
 
     async def status(self) -> dict[str, Any]:
-        return await self._monitor.status() | {"queued": len(self._queued)}
+        return await self._monitor.status() | {"queued": self.queued}
 
     async def _watched(self, response: Any, routed: RoutedJob) -> AsyncGenerator[Progress]:
         """The job's reports. Raises if it waits too long for a replica, or that falls silent."""

@@ -2,13 +2,16 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import ray
 from ray._common.usage.usage_lib import is_ray_init_cluster
+from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+from ray.serve import Application
+from ray.serve._private.build_app import build_app
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
@@ -39,6 +42,33 @@ def deploy_config(path: Path) -> None:
     cli(["run", str(path), "--non-blocking"], standalone_mode=False)
 
 
+def deploy_unrouted(applications: Mapping[str, Application], logging_config: Any) -> None:
+    """`serve.run_many`, which would warn at each call that it ignores its default HTTP options."""
+    environment = ray.get_runtime_context().runtime_env
+    built = [
+        build_app(target, name=name, logging_config=logging_config, default_runtime_env=environment)
+        for name, target in applications.items()
+    ]
+    client: Any = _get_global_client()
+    client.deploy_applications(built, wait_for_applications_running=False)
+
+
+def start_deleting(applications: list[str]) -> None:
+    """`serve.delete` would wait for their replicas to drain."""
+    client: Any = _get_global_client()
+    client.delete_apps(applications, blocking=False)
+
+
+def store(key: str, value: bytes) -> None:
+    """In Ray's own store, which lasts as long as the cluster."""
+    _internal_kv_put(key, value, overwrite=True, namespace=_NAMESPACE)
+
+
+def stored(key: str) -> bytes | None:
+    value: bytes | None = _internal_kv_get(key, namespace=_NAMESPACE)
+    return value
+
+
 # Replicas, as actors. A call through a handle would wake a sleeping model, and wait behind a
 # busy one. Each of these raises ValueError if the actor is dead.
 
@@ -60,6 +90,11 @@ def kill_replica(actor_name: str) -> None:
 
 
 # Handles and routing
+
+
+def new_handle(deployment: str, application: str) -> DeploymentHandle[Any]:
+    """Serve would hand out a cached one, which may have seen the deployment deleted."""
+    return DeploymentHandle(deployment, application)
 
 
 def with_large_messages(handle: DeploymentHandle[Any]) -> Any:

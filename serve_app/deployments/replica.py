@@ -14,11 +14,12 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
+from serve_app.deployments.adapters import AdapterLoader
 from serve_app.deployments.grammars import GrammarCompiler
 from serve_app.deployments.metrics import watch_replica
 from serve_app.deployments.resources import pin_to_assigned_gpus
-from serve_app.deployments.tokenizer import RemoteTokenizers
-from serve_app.errors import naming_model
+from serve_app.deployments.tokenizer import RemoteTokenizer
+from serve_app.errors import UnavailableError, naming_model
 from serve_app.routing.ticks import with_ticks
 from serve_app.types import Job, Progress
 
@@ -26,7 +27,9 @@ from serve_app.types import Job, Progress
 class ModelReplica:
     """One process that serves a model: its engine, its grammar compiler and its counters."""
 
-    async def __init__(self, spec: ModelSpec, tokenizer: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, key: str, spec: ModelSpec, handle: DeploymentHandle[Any]
+    ) -> None:
         gpu_ids = pin_to_assigned_gpus()
         gc.freeze()  # or each collection would walk all of Ray's modules, while a request waits
         # Imported here, so that only model replicas load the kernels.
@@ -35,15 +38,16 @@ class ModelReplica:
 
         name = spec.card.name
         self._limits = spec.limits
-        tokenizers = RemoteTokenizers(tokenizer, spec.limits)
+        tokenizer = RemoteTokenizer(handle, key, spec)
         with naming_model(name):
             engine, _ = await asyncio.gather(
-                asyncio.to_thread(load_engine, spec), tokenizers.check(name)
+                asyncio.to_thread(load_engine, spec), tokenizer.check()
             )
         gc.freeze()
         self._loop = EngineLoop(engine)
         self._loop.failure.add_done_callback(_exit_after_failure)
-        self._grammars = GrammarCompiler(spec.card, tokenizers)
+        self._grammars = GrammarCompiler(spec.card, tokenizer)
+        self._adapters = AdapterLoader(self._loop)
         self._identity = {
             "id": serve.get_replica_context().replica_id.unique_id,
             "node": ray.get_runtime_context().get_node_id(),
@@ -79,6 +83,17 @@ class ModelReplica:
             raise RuntimeError(fault)
 
     async def _run(self, job: Job) -> AsyncGenerator[Progress]:
+        try:
+            async with self._adapters.loaded(job), aclosing(self._compute(job)) as reports:
+                async for progress in reports:
+                    yield progress
+        except UnavailableError as error:
+            yield Progress(error=error)
+
+    async def _compute(self, job: Job) -> AsyncGenerator[Progress]:
+        if not job.prompt:  # it only asks whether this replica is ready
+            yield Progress(finish_reason="stop")
+            return
         grammar = await self._grammars.compile(job) if job.grammar else None
         counted = False
         async with aclosing(self._loop.stream(job, grammar)) as reports:

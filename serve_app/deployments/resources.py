@@ -9,7 +9,11 @@ import ray
 from serve_app.deployments import ray_internals
 from serve_app.errors import SetupError
 from serve_app.planning.cores import Frontend, place_frontend
+from serve_app.planning.eviction import Resources
+from serve_app.planning.gpu_memory import GIB
 from serve_app.planning.gpus import NODE_GPUS, Cluster
+from serve_app.planning.machine import available_memory
+from serve_app.registry.preparing import Site
 
 
 def survey_cluster() -> Cluster:
@@ -32,6 +36,15 @@ def survey_cores() -> float:
     if not ray_internals.is_local_ray():
         return math.inf
     return sum(node.get("CPU", 0) for node in _node_resources())
+
+
+def survey_site(memory_gb: float | None) -> Site:
+    cluster = survey_cluster()
+    is_one_machine = len(_node_resources()) == 1 and math.isfinite(cluster.total_gpus)
+    # On several machines, no sum says whether a model fits on the one that Ray picks.
+    memory = available_memory() if is_one_machine else math.inf
+    room = Resources(cluster.total_gpus, survey_cores(), memory_gb * GIB if memory_gb else memory)
+    return Site(cluster, room, is_one_machine)
 
 
 def pin_to_assigned_gpus() -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
-from serve_app.deployments.metrics import watch_queue
 from serve_app.deployments.ray_internals import QueueingRouter, actor_name_of, router_argument
 from serve_app.routing.dispatcher import Dispatcher, QueuedJob
 
@@ -25,6 +24,7 @@ class RoutedJob(QueuedJob):
     actor_name: str = ""  # of its replica
     cancel_on_replica: Callable[[], object] = lambda: None
     release: Callable[[bool], object] = lambda replica_lost: None  # ends its wait, or its slot
+    on_routing: Callable[[Dispatcher], object] = lambda dispatcher: None
 
 
 class Router(QueueingRouter):
@@ -33,10 +33,10 @@ class Router(QueueingRouter):
     def initialize_state(self, **settings: Any) -> None:
         self._dispatcher = Dispatcher(**settings)
         self._replicas_by_name: dict[str, RunningReplica] = {}
-        self._metrics_task = watch_queue(settings["model"], self._dispatcher)
 
     async def wait_for_replica(self, request: PendingRequest) -> RunningReplica:
         routed = _routed_job(request)
+        routed.on_routing(self._dispatcher)
         loop = asyncio.get_running_loop()
         routed.release = lambda lost: loop.call_soon_threadsafe(self._release, routed, lost)
         try:

@@ -32,6 +32,7 @@ class DeploymentSnapshot:
     error: str | None = None
     actor_names: Sequence[str] = ()  # of the replicas that serve
     replicas_wanted: int = 0
+    has_process: bool = False  # of a replica that is starting
 
 
 class DeploymentMonitor:
@@ -47,7 +48,7 @@ class DeploymentMonitor:
         details = await asyncio.to_thread(ray_internals.serve_details)
         application = details["applications"].get(self._application, {})
         if deployment := application.get("deployments", {}).get(self._deployment):
-            return _snapshot(deployment)
+            return snapshot_of(deployment)
         removed = "it has been removed from the config"
         return DeploymentSnapshot("failed", wait_reason=removed, error=removed)
 
@@ -81,7 +82,7 @@ def failure_line(message: str) -> str:
     return lines[-1].strip() if lines else "Ray gave no reason"
 
 
-def _snapshot(deployment: dict[str, Any]) -> DeploymentSnapshot:
+def snapshot_of(deployment: dict[str, Any]) -> DeploymentSnapshot:
     replicas = deployment["replicas"]
     wanted = deployment["target_num_replicas"]
     serving = [replica["actor_name"] for replica in replicas if replica["state"] in _SERVING_STATES]
@@ -97,6 +98,7 @@ def _snapshot(deployment: dict[str, Any]) -> DeploymentSnapshot:
         "loading" if wanted else "asleep",
         wait_reason="it is still loading" if has_process else "no node has had room to start one",
         replicas_wanted=wanted,
+        has_process=has_process,
     )
 
 

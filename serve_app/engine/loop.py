@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
@@ -76,6 +77,21 @@ class EngineLoop:
                     return
         finally:
             self._commands.put(partial(self._cancel, stream))
+
+    async def between_steps(self, change: Callable[[], None]) -> None:
+        """Run `change` on the engine's thread. Its error is raised here, and stops no stream."""
+        outcome: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                change()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        outcome.set_running_or_notify_cancel()  # from here on it cannot be cancelled
+        self._commands.put(run)
+        await asyncio.wrap_future(outcome)
 
     def _add(self, stream: _Stream, job: Job, grammar: "Grammar | None") -> None:
         try:

@@ -41,6 +41,9 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
             _deploy(document, stack.enter_context(local_ray()))
         with output.step(f"Loading {names or 'the applications'}"):
             _wait_until_running()
+            problems = [p for name in document.application_names for p in _wait_for_models(name)]
+        for problem in problems:
+            output.note(f"A model that was added earlier has failed: {problem}", "yellow")
         with suppress(KeyboardInterrupt):
             _announce(output, host, port, any(config.needs_keys for config in configs))
             if warning:
@@ -79,7 +82,7 @@ def _deploy(document: Document, folder: Path) -> None:
     from serve_app.deployments.ray_internals import deploy_config
 
     path = folder / "serve_config.yaml"
-    path.write_text(document.as_yaml())
+    path.write_text(document.reloadable().as_yaml())
     deploy_config(path)
 
 
@@ -102,7 +105,8 @@ def _wait_until_running() -> None:
     from serve_app.deployments.status import failure_line
 
     while True:
-        applications = serve.status().applications.values()
+        # Those with an @ are the models', for which their managers answer.
+        applications = [app for name, app in serve.status().applications.items() if "@" not in name]
         for application in applications:
             if application.status == "DEPLOY_FAILED":
                 for deployment in application.deployments.values():
@@ -112,6 +116,18 @@ def _wait_until_running() -> None:
         if all(application.status == "RUNNING" for application in applications):
             return
         time.sleep(0.5)
+
+
+def _wait_for_models(application: str) -> list[str]:
+    """Returns why added models have failed. Only a running server could remove those."""
+    from ray import serve
+
+    manager: Any = serve.get_deployment_handle("manager", application)
+    failure, problems = manager.wait_until_loaded.remote().result()
+    manager.shutdown()
+    if failure:
+        raise SetupError(failure)
+    return list(problems)
 
 
 def _announce(output: Output, host: str, port: int, needs_key: bool) -> None:

@@ -1,5 +1,6 @@
 """A Serve config as plain data: read from a file or made from flags, and then checked."""
 
+import copy
 import difflib
 import locale
 from collections.abc import Mapping, Sequence
@@ -37,6 +38,7 @@ class Document:
 
     content: dict[str, Any]
     origin: str  # for messages
+    reload_keys: Mapping[str, Any] = field(default_factory=dict)  # how to read it again
 
     @classmethod
     def load(cls, targets: Sequence[str], flags: Flags) -> "Document":
@@ -45,7 +47,9 @@ class Document:
         if files and len(targets) > 1:
             raise SetupError(f"{files[0]} is a config, so name no other config or model with it")
         if files:
-            document = cls(_read(Path(files[0]).expanduser()), origin=files[0])
+            path = Path(files[0]).expanduser()
+            reload_keys = {"config_file": str(path.absolute()), "model_flags": _given(flags.model)}
+            document = cls(_read(path), files[0], reload_keys)
         else:
             document = cls(_read(_DEFAULT), origin="the flags")
             if targets:
@@ -60,13 +64,27 @@ class Document:
     @property
     def all_args(self) -> list[dict[str, Any]]:
         """The `args` of each application that is Tokenray. A config may hold others too."""
-        found = []
-        for application in _mappings(self.content.get("applications")):
-            import_path = str(application.get("import_path")).replace(":", ".")
-            if import_path == "serve_app.build":
-                args = application.get("args")
-                found.append(args if isinstance(args, dict) else {})
-        return found
+        all_args = [application.get("args") for application in self._applications]
+        return [args if isinstance(args, dict) else {} for args in all_args]
+
+    @property
+    def application_names(self) -> list[str]:
+        return [application.get("name", "default") for application in self._applications]
+
+    @property
+    def _applications(self) -> list[dict[str, Any]]:
+        return [
+            application
+            for application in _mappings(self.content.get("applications"))
+            if str(application.get("import_path")).replace(":", ".") == "serve_app.build"
+        ]
+
+    def reloadable(self) -> "Document":
+        """With the keys that `tokenray reload` needs."""
+        document = copy.deepcopy(self)
+        for args in document.all_args:
+            args.update(self.reload_keys)
+        return document
 
     def validated(self) -> "ServeDeploySchema":
         from ray.serve import schema

@@ -42,7 +42,7 @@ def _replicas_are_busy() -> bool:
         for application in ray_internals.serve_details()["applications"].values()
         for name, deployment in application["deployments"].items()
         for replica in deployment["replicas"]
-        if name != "ingress"  # which counts an idle WebSocket as a request
+        if name not in ("ingress", "manager")  # an idle WebSocket, and a long poll, would count
     ]
     if any(replica["state"] != "RUNNING" for replica in replicas):
         return True  # requests may be waiting for it

@@ -74,12 +74,13 @@ def must_fit_together(models: Sequence[ModelConfig]) -> Iterator[ReplicaSet]:
             yield ReplicaSet(description, [*always_on, model])
 
 
-def frontend_autoscaling(cores: float, target_requests: int) -> AutoscalingConfig:
+def frontend_autoscaling(cores: float, target_requests: int, **more: Any) -> AutoscalingConfig:
     """For the ingress and the tokenizer. On few cores, a second would only slow the models."""
     return AutoscalingConfig(
         max_replicas=max(1, int(cores // _CORES_PER_FRONTEND_REPLICA)),
         target_ongoing_requests=target_requests,
         upscale_delay_s=10,
+        **more,
     )
 
 

@@ -32,6 +32,14 @@ def assign_gpus(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig
     return _with_room_to_grow(models, cluster)
 
 
+def assign_gpus_beside(
+    models: list[ModelConfig], running: list[ModelConfig], cluster: Cluster
+) -> list[ModelConfig]:
+    """The same, for models that join others whose shares are settled and must not change."""
+    fixed = [model.model_copy(update={"gpu": model.gpu_share}) for model in running]
+    return assign_gpus([*fixed, *models], cluster)[len(fixed) :]
+
+
 def _resolve_auto(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig]:
     """Models that name no share get equal parts of the whole GPUs that the others leave."""
     devices = ("auto",) if cluster.is_mac else ("auto", "cuda")
@@ -57,7 +65,7 @@ def _check_fit(models: list[ModelConfig], cluster: Cluster) -> None:
                 f"more than {cluster.node_gpus:g} GPUs; if one can be started, set {NODE_GPUS}"
             )
     for description, replicas in must_fit_together(models):
-        needed = _gpus_to_pack([model.gpu_share for model in replicas])
+        needed = gpus_to_pack([model.gpu_share for model in replicas])
         if needed > cluster.total_gpus:
             raise SetupError(
                 f"{description} need {needed:g} GPUs together, "
@@ -94,7 +102,7 @@ def _footprint(share: float) -> float:
     return 1 / replicas_per_gpu
 
 
-def _gpus_to_pack(shares: list[float]) -> float:
+def gpus_to_pack(shares: list[float]) -> float:
     """The fewest GPUs that could hold them. No fraction spans two, so some room is always lost."""
     for_large_shares = sum(math.ceil(share) for share in shares if share > 0.5)
     for_equal_shares = (_footprint(share) * shares.count(share) for share in set(shares))

@@ -82,6 +82,9 @@ class Clients:
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, timeout=120, **options)
 
+    def put_model(self, name, **entry):
+        return requests.put(f"{self.url}/admin/models/{name}", json=entry, timeout=300)
+
     def status(self, model):
         return self.get("/status").json()["models"][model]
 
@@ -130,6 +133,7 @@ def running(config, command=("serve", "run"), **environment):
         "HOME": str(home),
         "HF_HOME": HF_HOME,
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        "XDG_STATE_HOME": str(home),
         "RAY_TMPDIR": str(home),
         "RAY_ADDRESS": "local",
         "RAY_USAGE_STATS_ENABLED": "0",
