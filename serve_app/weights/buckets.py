@@ -13,7 +13,7 @@ from typing import Any, Self
 from filelock import FileLock
 
 from serve_app.errors import SetupError, first_line
-from serve_app.weights.cache_folders import cache_folder, digest
+from serve_app.weights.cache_folders import cache_folder, digest, files_in, total_size
 from serve_app.weights.selection import possible_weights, small_files, weight_files
 from serve_app.weights.transfers import Advance, Transfer, run_transfers
 
@@ -67,7 +67,7 @@ class BucketSnapshot:
         return self._copy(self.path, lambda names: small_files(names) + weight_files(names, small))
 
     def downloaded_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self._home.rglob("*") if path.is_file())
+        return total_size(files_in(self._home))
 
     def remove(self) -> None:
         for folder in (self.path, self._home / "small"):

@@ -1,5 +1,6 @@
 """Models on the Hugging Face hub, kept in the cache that its other clients share."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,8 +16,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tqdm import tqdm
 
 from serve_app.errors import SetupError, first_line
+from serve_app.weights.cache_folders import files_in, total_size
 from serve_app.weights.selection import small_files, weight_files
 from serve_app.weights.transfers import Advance, run_transfers
+
+# `locate` asks for settings, and a repository of GGUF files has none. That is no cause to warn.
+logging.getLogger(huggingface_hub.snapshot_download.__module__).addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,8 @@ class HubSnapshot:
         try:
             tree = huggingface_hub.get_cached_repo_tree(self.name, revision=self.commit)
         except errors.CachedRepoTreeNotFoundError:  # offline, with an older client's cache
-            return {str(file.relative_to(self.path)): file.stat().st_size for file in self._files()}
+            here = files_in(self.path)
+            return {str(file.relative_to(self.path)): total_size([file]) for file in here}
         return {file.path: file.size for file in tree}
 
     def download(self, names: Sequence[str]) -> Path:
@@ -64,7 +72,7 @@ class HubSnapshot:
         return self.path
 
     def downloaded_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self._files())
+        return total_size(files_in(self.path))
 
     def remove(self) -> None:
         """Files that another commit shares stay."""
@@ -74,9 +82,6 @@ class HubSnapshot:
         # A fork has the same commits, and is not ours to delete.
         ours = frozenset(repo for repo in cache.repos if repo.repo_path == self.path.parents[1])
         replace(cache, repos=ours).delete_revisions(self.commit).execute()
-
-    def _files(self) -> list[Path]:
-        return [path for path in self.path.rglob("*") if path.is_file()]
 
     def _download_file(self, name: str, advance: Advance) -> None:
         class Counter(tqdm):  # type: ignore[misc]

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serve_app.weights.buckets import is_remote
-from serve_app.weights.cache_folders import packed_files
+from serve_app.weights.cache_folders import packed_files, total_size
 from serve_app.weights.files import ModelFiles
 from serve_app.weights.transfers import OnProgress, reporting
 
@@ -26,7 +26,7 @@ def pull(files: ModelFiles, on_progress: OnProgress) -> Path:
 
 
 def disk_use(files: ModelFiles) -> DiskUse:
-    packed = sum(path.stat().st_size for path in packed_files(files.checkpoint_path))
+    packed = total_size(packed_files(files.checkpoint_path))
     return DiskUse(files.snapshot.downloaded_bytes() if files.snapshot else 0, packed)
 
 
