@@ -99,3 +99,12 @@ def test_the_warning_is_for_other_addresses_than_loopback_with_no_keys(file):
     for host in ("0.0.0.0", "::", "10.0.0.5", "example.com", ""):
         assert "no API keys" in exposure_warning(host, config())
         assert exposure_warning(host, config(api_keys_file=str(file))) is None
+
+
+def test_only_a_marked_key_is_an_admin_and_only_while_it_is_marked(file):
+    file.write_text("abc admin # the operator\nadmin\nxyz administrator\n")
+    keys = ApiKeys(config(api_keys_file=str(file)))
+    assert valid(keys, "abc", "admin", "xyz", "abc admin") == ["abc", "admin"]
+    assert [keys.is_admin(keys.identify([key])) for key in ("abc", "admin")] == [True, False]
+    file.write_text("abc\n")
+    assert not keys.is_admin(keys.identify(["abc"]))

@@ -1,5 +1,6 @@
 """`tokenray pull`, `add`, `remove`, `list` and `reload`: clients of a server's /admin routes."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,8 +31,9 @@ def new_entry(source: str, name: str | None, settings: Sequence[str], **flags: A
         if not (match := re.fullmatch(r"(\w+)=(.*)", setting, re.DOTALL)):
             raise ClientError(f"{setting!r} is not KEY=VALUE")
         try:
-            entry[match[1]] = yaml.safe_load(match[2])
-        except yaml.YAMLError:
+            value = yaml.safe_load(match[2])
+            entry[match[1]] = json.loads(json.dumps(value, default=str))  # YAML has dates too
+        except (yaml.YAMLError, TypeError, ValueError):
             raise ClientError(f"the value of {match[1]!r} is not valid YAML; quote it") from None
     return entry
 

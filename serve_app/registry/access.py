@@ -52,15 +52,20 @@ def _check_location(field: str, location: str, config: Config) -> None:
         if not any(_is_in_bucket(location, bucket) for bucket in config.model_buckets):
             raise _outside(field, location, "model_buckets")
         return
-    if field != "chat_template" and _is_hub_name(location):
-        return
+    if field != "chat_template":
+        if location.startswith("ollama:"):  # it is read in place
+            location = os.environ.get("OLLAMA_MODELS") or "~/.ollama/models"
+        elif _is_hub_name(location):
+            return
     if not any(_is_in_folder(location, folder) for folder in config.model_folders):
         raise _outside(field, location, "model_folders")
 
 
 def _is_hub_name(location: str) -> bool:
     """A folder of the same name, where the server was started, would be read in its place."""
-    return bool(_HUB_NAME.fullmatch(location)) and not os.path.lexists(location)
+    is_gguf = location.lower().endswith(".gguf")  # its other shards are read too
+    local = Path(location).parent if is_gguf else location
+    return bool(_HUB_NAME.fullmatch(location)) and not os.path.lexists(local)
 
 
 def _is_in_bucket(url: str, bucket: str) -> bool:
@@ -83,5 +88,5 @@ def _only_in_the_config(action: str, field: str) -> ForbiddenError:
 
 
 def _outside(field: str, location: str, key: str) -> ForbiddenError:
-    problem = f"'{field}' is {location[:200]!r}, which is outside the server's '{key}'."
+    problem = f"'{field}' is in {location[:200]!r}, which is outside the server's '{key}'."
     return ForbiddenError(problem, field)

@@ -7,7 +7,7 @@ import pytest
 
 from serve_app.errors import SetupError
 from serve_app.planning.autoscaling import autoscaling_config
-from serve_app.planning.gpus import Cluster, assign_gpus
+from serve_app.planning.gpus import Cluster, assign_gpus, assign_gpus_beside
 from tests.support.planning import ASLEEP, parsed
 
 CPU, MAC = (0, "cpu"), (0, "mps")
@@ -75,3 +75,14 @@ def test_shares_that_add_up_but_do_not_pack_are_refused(models, gpus, message):
 def test_gpu_models_may_grow_into_what_the_cluster_can_give(models, cluster, most):
     models = assign_gpus(parsed(models), cluster)
     assert [autoscaling_config(model).max_replicas for model in models] == most
+
+
+@pytest.mark.parametrize(
+    ("running", "new", "share"),
+    [({"gpu": 1}, {}, 1), ({"gpu": 2}, {}, 0), ({"gpu": 2} | ASLEEP, ASLEEP, 1), ({}, {}, 1)],
+    ids=["a GPU is left", "none is", "sleepers take turns", "auto was settled as the CPU"],
+)
+def test_a_model_that_joins_gets_what_the_others_leave(running, new, share):
+    first, second = parsed([running, new])
+    [joined] = assign_gpus_beside([second], [first], Cluster(2, 2))
+    assert joined.gpu_share == share

@@ -1,27 +1,31 @@
 """The real routes, service and tokenizer without Ray, before a real engine or a scripted model."""
 
 import asyncio
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from pathlib import Path
 
 import transformers
 import uvicorn
 
 from serve_app.assemble import load_engine
-from serve_app.catalog import describe
-from serve_app.config import Config, parse_entry
+from serve_app.config import Config
 from serve_app.engine.grammar import Grammar
 from serve_app.errors import RequestError, SetupError
 from serve_app.protocols.api import create_api
 from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints, wire
-from serve_app.registry.access import check_allowed
+from serve_app.registry.listing import list_models
+from serve_app.registry.models import Registry, State
+from serve_app.registry.revision import make_revision
 from serve_app.service import Service
 from serve_app.text.encoder import Encoder
 from serve_app.text.vocabulary import Vocabulary, grammar_tokenizer
 from serve_app.types import Progress
+from tests.support.revisions import ONE_MACHINE
 from tests.support.server import Clients, free_port, wait_for
 
 
@@ -99,36 +103,55 @@ class LocalEngine(AlwaysReady):
 
 
 class LocalManager:
-    """Changes the service's models in this process. `slept` lists those that were let go."""
+    """The real registry, with engines in this process. `slept` lists those that were let go."""
 
     is_on_loopback = True
 
-    def __init__(self, config, models):
+    def __init__(self, config, models, folder):
         self._config = config
         self._models = {model.card.name: model for model in models}
+        self._on_trial = {}
         self.slept = []
         self.service = Service(models, self._tokenizers(), self)
+        served = {
+            name: make_revision(model.spec.config, model.spec, ONE_MACHINE.room)
+            for name, model in self._models.items()
+        }
+        state = State({name: revision.entry for name, revision in served.items()}, served)
+        self._registry = Registry(state, config, ONE_MACHINE, Path(folder, "state.json"), self)
+
+    async def describe(self):
+        return [model | {"state": "ready"} for model in await list_models(self._registry.state)]
 
     async def put(self, entry, on_progress):
-        try:
-            config = parse_entry(entry)
-            check_allowed(config, self._config, None)
-            self._models[config.name] = LocalEngine(describe(config))
-        except SetupError as error:
-            raise RequestError(str(error)) from None
-        self.service.update(list(self._models.values()), self._tokenizers())
-        return {"name": config.name}
+        revision = await _refusing(self._registry.put(entry, on_progress))
+        return next(model for model in await self.describe() if model["name"] == revision.name)
 
     async def remove(self, name, files):
-        self.service.card(name, task=None)
-        del self._models[name]
-        self.service.update(list(self._models.values()), self._tokenizers())
+        await _refusing(self._registry.remove(name, files))
 
     async def sleep(self, name):
         self.slept.append(name)
 
+    @asynccontextmanager
+    async def trial(self, revision, predecessor):
+        self._on_trial[revision.name] = LocalEngine(revision.spec)
+        yield
+
+    async def publish(self, state):
+        known = self._models | self._on_trial
+        self._models = {name: known[name] for name in state.served}
+        self.service.update(list(self._models.values()), self._tokenizers())
+
     def _tokenizers(self):
         return LocalTokenizers(*(model.spec for model in self._models.values()))
+
+
+async def _refusing(change):
+    try:
+        return await change
+    except SetupError as error:
+        raise RequestError(str(error)) from None
 
 
 def _jina(gate, document, **metadata):
@@ -151,7 +174,8 @@ def serving(spec, model, *others, **settings):
     config, clients = Config(models=[spec.config], **settings), Clients(free_port())
     clients.finished = []
     clients.others = {other.card.name: LocalEngine(other) for other in others}
-    clients.manager = LocalManager(config, [model, *clients.others.values()])
+    folder = tempfile.TemporaryDirectory()
+    clients.manager = LocalManager(config, [model, *clients.others.values()], folder.name)
     service = clients.manager.service
     parts = service, config, lambda *ending: clients.finished.append(ending)
     api, clients.jina = create_api(*parts), partial(_jina, Gate(*parts))
@@ -165,3 +189,4 @@ def serving(spec, model, *others, **settings):
     finally:
         server.should_exit = server.force_exit = True
         thread.join()
+        folder.cleanup()
