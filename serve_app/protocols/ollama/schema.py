@@ -74,7 +74,7 @@ class Options(Wire):
     repeat_last_n: Annotated[int, Whole] = -1
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    stop: wire.Stops = Field([])
+    stop: wire.Stops = Field(default=[])
 
     def sampling(self, card: ModelCard, has_tools: bool, logprobs: int | None) -> SamplingParams:
         if not has_tools:
