@@ -32,6 +32,7 @@ applications:
         HF_TOKEN_PATH: ~/secrets/hf_token  # Ray shows and logs this file, so it holds only paths
     args:
       api_keys_file: ~/secrets/api_keys
+      config_file: ~/tokenray/cluster/serve.yaml  # for `tokenray reload`
       limits:
         queue_s: 1800  # the first request waits for a machine, its software and the weights
       models:

@@ -89,11 +89,17 @@ class RayHost:
             resident.is_dismissed = True
             self._has_work.set()
 
+    async def retry_failed(self) -> None:
+        await self._step()  # to know which they are
+        for resident in self._residency.residents.values():
+            resident.is_dismissed |= resident.replicas.has_failed
+        self._has_work.set()
+
     async def failure_at_start(self, revision: Revision) -> str | None:
         """Wait until a revision that was deployed at the start has all its replicas, or fails."""
         handle = self.applications.handle(revision)
         monitor = DeploymentMonitor(handle.app_name, handle.deployment_name)
-        while self._catalog.phases.get(revision.key) == "open":
+        while self._is_deployed(revision):
             snapshot = await monitor.fetch()
             if snapshot.error or len(snapshot.actor_names) >= snapshot.replicas_wanted:
                 return snapshot.error
@@ -114,15 +120,13 @@ class RayHost:
 
     @asynccontextmanager
     async def trial(self, revision: Revision, predecessor: Revision | None) -> AsyncIterator[None]:
+        await self._check_tokenizer(revision)
         await self._step()  # to know which have failed
         async with self._stepping:
             resident = self._residency.add(revision)
             resident.trials += 1
         old = self._residency.residents.get(predecessor.key) if predecessor else None
         try:
-            handle = self._tokenizers.of(revision.spec)
-            with naming_model(revision.name):
-                await RemoteTokenizer(handle, revision.key, revision.spec).check()
             known = predecessor.adapters if predecessor and old is resident else {}
             adapters = [adapter for adapter in revision.adapters if adapter not in known]
             is_new = old is not resident and (old is not None or revision.starts_awake)
@@ -135,6 +139,15 @@ class RayHost:
                 old.is_displaced = False
             await self._serve()
 
+    async def _check_tokenizer(self, revision: Revision) -> None:
+        tokenizer = RemoteTokenizer(self._tokenizers.of(revision.spec), revision.key, revision.spec)
+        try:
+            with naming_model(revision.name):
+                await tokenizer.check()
+        except SetupError:
+            await self._tokenizers.forget([revision.key])  # so that another try reads it again
+            raise
+
     async def _try(
         self, resident: Resident, revision: Revision, old: Resident | None, adapters: list[str]
     ) -> None:
@@ -146,7 +159,7 @@ class RayHost:
         limit_s = revision.spec.limits.queue_s
         try:
             async with asyncio.timeout(limit_s):
-                while resident.is_dismissed or self._catalog.phases.get(revision.key) != "open":
+                while resident.is_dismissed or not self._is_deployed(revision):
                     self._residency.want(resident)
                     self._has_work.set()
                     await self._stepped.wait()
@@ -154,6 +167,9 @@ class RayHost:
             problem = f"after {limit_s:g} s, other models still have its room"
             raise SetupError(f"model {revision.name!r}: {problem}") from None
         await self._load(revision, adapters)
+
+    def _is_deployed(self, revision: Revision) -> bool:
+        return self._catalog.phases.get(revision.key) in ("open", "closed")
 
     async def _serve(self) -> None:
         async with self._stepping:

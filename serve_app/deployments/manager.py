@@ -120,6 +120,7 @@ class Manager:
     async def _reload(self) -> dict[str, Any]:
         running = self._build.config
         config = await asyncio.to_thread(reread, running, self._front)
+        await self._host.retry_failed()
         outcome = await self._registry.reload(config.models)
         return outcome | {"needs_restart": needing_a_restart(running, config)}
 

@@ -40,7 +40,7 @@ def survey_cores() -> float:
 
 def survey_site(memory_gb: float | None) -> Site:
     cluster = survey_cluster()
-    is_one_machine = len(_node_resources()) == 1 and math.isfinite(cluster.total_gpus)
+    is_one_machine = len(_node_resources()) == 1 and not os.environ.get(NODE_GPUS)
     # On several machines, no sum says whether a model fits on the one that Ray picks.
     memory = available_memory() if is_one_machine else math.inf
     room = Resources(cluster.total_gpus, survey_cores(), memory_gb * GIB if memory_gb else memory)

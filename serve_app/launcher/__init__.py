@@ -40,7 +40,7 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
         with output.step("Starting Ray"), _start_failures_as_setup_errors():
             _deploy(document, stack.enter_context(local_ray()))
         with output.step(f"Loading {names or 'the applications'}"):
-            _wait_until_running()
+            _wait_until_running([application.name for application in schema.applications])
             problems = [p for name in document.application_names for p in _wait_for_models(name)]
         for problem in problems:
             output.note(f"A model that was added earlier has failed: {problem}", "yellow")
@@ -99,14 +99,13 @@ def _start_failures_as_setup_errors() -> Iterator[None]:
         raise SetupError(f"Ray did not start: {first_line(error)}") from None
 
 
-def _wait_until_running() -> None:
+def _wait_until_running(names: list[str]) -> None:
     from ray import serve
 
     from serve_app.deployments.status import failure_line
 
     while True:
-        # Those with an @ are the models', for which their managers answer.
-        applications = [app for name, app in serve.status().applications.items() if "@" not in name]
+        applications = [app for name, app in serve.status().applications.items() if name in names]
         for application in applications:
             if application.status == "DEPLOY_FAILED":
                 for deployment in application.deployments.values():

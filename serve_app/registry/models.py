@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from serve_app.config import Config, ModelConfig, parse_entry
-from serve_app.errors import RequestError, SetupError, UnknownModelError
+from serve_app.errors import SetupError, UnknownModelError, first_line
 from serve_app.registry.access import check_allowed
 from serve_app.registry.preparing import Site, prepare, settle
 from serve_app.registry.revision import Revision
@@ -65,8 +65,8 @@ class Registry:
                 check_allowed(entry, self._config, state.configured.get(name))
                 [settled] = settle([entry], state.served, self._site)
                 state.served[name] = await self._prepare(entry, settled, None)
-            except (SetupError, RequestError) as error:
-                state.faults[name] = str(error)
+            except Exception as error:  # of any kind, since only a running server can remove it
+                state.faults[name] = first_line(error)
 
     async def put(self, given: Mapping[str, Any], on_progress: OnProgress) -> Revision:
         entry = parse_entry(given)
@@ -97,7 +97,9 @@ class Registry:
         async with self._changing(""):
             standing = still_standing(state.added, models)
             wanted = {model.name: model for model in models}
-            wanted |= {name: item.entry for name, item in standing.items() if name in state.served}
+            wanted |= {
+                name: item.entry for name, item in standing.items() if name not in state.faults
+            }
             staying = {name: state.served[name] for name in wanted if name in state.served}
             changed = [
                 entry

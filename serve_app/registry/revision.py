@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 
 from serve_app.catalog import ModelSpec
@@ -61,7 +60,7 @@ def make_revision(entry: ModelConfig, spec: ModelSpec, room: Resources) -> Revis
     else:
         adapter_ids = {name: name for name in stamps}
     sources = [spec.files, spec.tokenizer, *([spec.draft.files] if spec.draft else [])]
-    digest = _digest(version("tokenray"), _without_adapters(spec), stamps, *map(_stamp, sources))
+    digest = _digest(_without_adapters(spec), stamps, *map(_stamp, sources))
     return Revision(
         key=f"{plain_name(entry.name)}.{digest}",
         entry=entry,

@@ -1,5 +1,6 @@
 """What the cluster files promise. Nothing here reaches a cloud: these parts of Ray only read."""
 
+import copy
 import re
 import shlex
 import subprocess
@@ -115,7 +116,10 @@ def test_serve_settings_agree():
         assert ours >= theirs
     assert SERVE["logging_config"] == local["logging_config"]
     on_every_interface = SERVE["http_options"] | {"host": "0.0.0.0"}
-    assert SERVE | {"http_options": on_every_interface} == KUBERNETES_SERVE
+    expected = copy.deepcopy(SERVE) | {"http_options": on_every_interface}
+    # Kubernetes has the config in its resource, and in no file.
+    assert expected["applications"][0]["args"].pop("config_file") == "~/tokenray/cluster/serve.yaml"
+    assert expected == KUBERNETES_SERVE
 
 
 def test_the_ray_service():

@@ -136,6 +136,7 @@ async def test_an_added_model_that_is_no_longer_allowed_is_kept_but_not_served(s
     await server.put("b", "two")
     await server.start(model("a"), folders=[])
     assert (list(server.sources), "model_folders" in server.state.faults["b"]) == (["a"], True)
+    assert (await server.reload(model("a")))["added"] == []
     await server.registry.remove("b", files=False)
     assert json.loads(server.file.read_text()) == {"format": 1, "models": []}
 
