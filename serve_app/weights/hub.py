@@ -78,7 +78,7 @@ class HubSnapshot:
         """Files that another commit shares stay."""
         if not self.path.exists():
             return
-        cache = huggingface_hub.scan_cache_dir()
+        cache = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE)
         # A fork has the same commits, and is not ours to delete.
         ours = frozenset(repo for repo in cache.repos if repo.repo_path == self.path.parents[1])
         replace(cache, repos=ours).delete_revisions(self.commit).execute()
