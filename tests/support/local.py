@@ -1,10 +1,12 @@
 """The real routes, service and tokenizer without Ray, before a real engine or a scripted model."""
 
 import asyncio
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from pathlib import Path
 
 import transformers
 import uvicorn
@@ -12,13 +14,18 @@ import uvicorn
 from serve_app.assemble import load_engine
 from serve_app.config import Config
 from serve_app.engine.grammar import Grammar
+from serve_app.errors import RequestError, SetupError
 from serve_app.protocols.api import create_api
 from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints, wire
+from serve_app.registry.listing import list_models
+from serve_app.registry.models import Registry, State
+from serve_app.registry.revision import make_revision
 from serve_app.service import Service
 from serve_app.text.encoder import Encoder
 from serve_app.text.vocabulary import Vocabulary, grammar_tokenizer
 from serve_app.types import Progress
+from tests.support.revisions import ONE_MACHINE
 from tests.support.server import Clients, free_port, wait_for
 
 
@@ -45,24 +52,29 @@ class LocalTokenizers:
         return self._vocabularies[model]
 
 
-class Scripted:
+class AlwaysReady:
+    max_batch = 8
+
+    async def status(self):
+        return {"state": "ready", "error": None, "queued": 0, "replicas": []}
+
+    async def wake(self):
+        pass
+
+
+class Scripted(AlwaysReady):
     """Answers with the texts in `script`, a token at a time. An exception there is raised.
 
     After an answer, `...` keeps the client waiting for its end.
     """
 
-    max_batch = 8
-
     def __init__(self, spec):
-        self.card, self.script, self.jobs = spec.card, [], []
+        self.spec, self.card, self.script, self.jobs = spec, spec.card, [], []
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer.folder())
 
     @property
     def prompt(self):
         return self.tokenizer.decode(self.jobs[-1].prompt)
-
-    async def status(self):
-        return {"state": "ready", "error": None, "queued": 0, "replicas": []}
 
     async def generate(self, job, again):
         self.jobs.append(job)
@@ -76,11 +88,9 @@ class Scripted:
         yield Progress([self.tokenizer.eos_token_id], finish_reason="stop")
 
 
-class LocalEngine:
-    max_batch = 8
-
+class LocalEngine(AlwaysReady):
     def __init__(self, spec):
-        self.card, self._engine = spec.card, load_engine(spec)
+        self.spec, self.card, self._engine = spec, spec.card, load_engine(spec)
         self._tokenizer = grammar_tokenizer(Encoder(spec).vocabulary_data(), spec.card.vocabulary)
         self.jobs = []
 
@@ -90,6 +100,58 @@ class LocalEngine:
         while not self._engine.idle:
             self._engine.step()
         yield sequence.report()
+
+
+class LocalManager:
+    """The real registry, with engines in this process. `slept` lists those that were let go."""
+
+    is_on_loopback = True
+
+    def __init__(self, config, models, folder):
+        self._config = config
+        self._models = {model.card.name: model for model in models}
+        self._on_trial = {}
+        self.slept = []
+        self.service = Service(models, self._tokenizers(), self)
+        served = {
+            name: make_revision(model.spec.config, model.spec, ONE_MACHINE.room)
+            for name, model in self._models.items()
+        }
+        state = State({name: revision.entry for name, revision in served.items()}, served)
+        self._registry = Registry(state, config, ONE_MACHINE, Path(folder, "state.json"), self)
+
+    async def describe(self):
+        return [model | {"state": "ready"} for model in await list_models(self._registry.state)]
+
+    async def put(self, entry, on_progress):
+        revision = await _refusing(self._registry.put(entry, on_progress))
+        return next(model for model in await self.describe() if model["name"] == revision.name)
+
+    async def remove(self, name, files):
+        await _refusing(self._registry.remove(name, files))
+
+    async def sleep(self, name):
+        self.slept.append(name)
+
+    @asynccontextmanager
+    async def trial(self, revision, predecessor):
+        self._on_trial[revision.name] = LocalEngine(revision.spec)
+        yield
+
+    async def publish(self, state):
+        known = self._models | self._on_trial
+        self._models = {name: known[name] for name in state.served}
+        self.service.update(list(self._models.values()), self._tokenizers())
+
+    def _tokenizers(self):
+        return LocalTokenizers(*(model.spec for model in self._models.values()))
+
+
+async def _refusing(change):
+    try:
+        return await change
+    except SetupError as error:
+        raise RequestError(str(error)) from None
 
 
 def _jina(gate, document, **metadata):
@@ -112,7 +174,9 @@ def serving(spec, model, *others, **settings):
     config, clients = Config(models=[spec.config], **settings), Clients(free_port())
     clients.finished = []
     clients.others = {other.card.name: LocalEngine(other) for other in others}
-    service = Service([model, *clients.others.values()], LocalTokenizers(spec, *others))
+    folder = tempfile.TemporaryDirectory()
+    clients.manager = LocalManager(config, [model, *clients.others.values()], folder.name)
+    service = clients.manager.service
     parts = service, config, lambda *ending: clients.finished.append(ending)
     api, clients.jina = create_api(*parts), partial(_jina, Gate(*parts))
     server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", clients.port, log_level="error"))
@@ -125,3 +189,4 @@ def serving(spec, model, *others, **settings):
     finally:
         server.should_exit = server.force_exit = True
         thread.join()
+        folder.cleanup()
