@@ -1,6 +1,7 @@
 """A model as one ingress has it: its turn to wait for, its replicas, and its tokenizer."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -75,12 +76,13 @@ class ManagedModel:
     async def generate(self, job: Job, requeued: bool) -> AsyncGenerator[Progress]:
         connection = self.connection
         connection.export_gauges()
+        arrival = time.monotonic()
         try:
             async with connection.admission.admitted(requeued):
                 assert connection.pool
-                async with aclosing(
-                    connection.pool.generate(self._addressed(job), requeued)
-                ) as run:
+                waited_s = time.monotonic() - arrival
+                reports = connection.pool.generate(self._addressed(job), requeued, waited_s)
+                async with aclosing(reports) as run:
                     async for progress in run:
                         yield progress
         except RetiredError:  # it waited, while its successor took its room

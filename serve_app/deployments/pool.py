@@ -62,7 +62,10 @@ class ReplicaPool:
                 if progress.error:
                     raise progress.error
 
-    async def generate(self, job: Job, requeued: bool) -> AsyncGenerator[Progress]:
+    async def generate(
+        self, job: Job, requeued: bool, waited_s: float = 0
+    ) -> AsyncGenerator[Progress]:
+        """`waited_s` is the part of `limits.queue_s` that the job has used up elsewhere."""
         routed = RoutedJob(job, requeued, on_routing=partial(setattr, self, "_dispatcher"))
         method = self._generate_large if _has_large_messages(job) else self._generate
         response = method.remote(job, routed=routed)
@@ -78,7 +81,7 @@ class ReplicaPool:
 
         loop = asyncio.get_running_loop()
         try:
-            async with aclosing(self._watched(response, routed)) as reports:
+            async with aclosing(self._watched(response, routed, waited_s)) as reports:
                 async for progress in reports:
                     has_ended = progress.is_last
                     # A caller that stops reading must not keep its slot on the replica.
@@ -102,10 +105,12 @@ class ReplicaPool:
     async def status(self) -> dict[str, Any]:
         return await self._monitor.status() | {"queued": self.queued}
 
-    async def _watched(self, response: Any, routed: RoutedJob) -> AsyncGenerator[Progress]:
+    async def _watched(
+        self, response: Any, routed: RoutedJob, waited_s: float
+    ) -> AsyncGenerator[Progress]:
         """The job's reports. Raises if it waits too long for a replica, or that falls silent."""
         # Counted in ticks, so that a pause of this process is not held against a replica.
-        waited_s = 0.0
+        waited_s -= waited_s % _TICK_S
         silent_s = 0.0
         last_tokens_at: float | None = None
         async with aclosing(with_ticks(response, _TICK_S)) as reports:
