@@ -1,5 +1,6 @@
 """From a chat to its token ids, the grammar of its answer, and how to read that answer."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,8 @@ from serve_app.text.prompt.detection import detect_formats
 from serve_app.text.prompt.template import CheckLength, JinjaTemplate, PlainTemplate
 from serve_app.text.prompt.tool_text import ToolText
 from serve_app.types import Chat, Constraint, Encoded, Markup
+
+logger = logging.getLogger(__name__)
 
 _TAIL_TOKENS = 32  # enough for any mark, even at a token a letter
 
@@ -40,6 +43,7 @@ class ChatEncoder:
             self._without_tools = JinjaTemplate(spec, processor, usual, text, False, check_length)
             self._with_tools = JinjaTemplate(spec, processor, for_tools, text, True, check_length)
         else:
+            _report_missing_template(spec)
             text = ToolText(self.formats.tools, marks=())
             self._with_tools = self._without_tools = PlainTemplate(
                 spec, tokenizer, text, check_length
@@ -112,6 +116,15 @@ class ChatEncoder:
         if both[: len(newline)] == newline:
             return list(both[len(newline) :])
         return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+
+def _report_missing_template(spec: ModelSpec) -> None:
+    if spec.card.task == "generate" and not spec.card.encoder_decoder:
+        logger.warning(
+            "%s has no chat template, so chats are written with plain labels such as 'User:'. "
+            "If it was tuned on a prompt, set 'chat_template' to alpaca, llama-2 or a Jinja file.",
+            spec.card.name,
+        )
 
 
 def _padded(name: str, array: Any, length: int) -> Any:
