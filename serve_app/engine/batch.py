@@ -26,6 +26,7 @@ class Chunk:
     num_logits: int  # how many of the last tokens need logits
     job: Job
     sequence_id: int = 0
+    long_rope: bool = False  # its sequence has outgrown the cache's `short_context`
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Batch:
     block_tables: Ints  # [sequences, blocks]
     adapters: Ints  # [sequences]: an index into the runner's `adapter_names`, or NO_ADAPTER
     second_segments: Ints  # [sequences]: the position from which the token type is 1
+    long_ropes: Ints  # [sequences]: 1 for those with `Chunk.long_rope`, else 0
     # Only a runner that keeps a cache of its own for each sequence reads the rest.
     sequence_ids: NDArray[np.int64]  # [sequences]
     prompt_lengths: Ints  # [sequences]
@@ -71,6 +73,7 @@ class Batch:
             second_segments=_ints(
                 [j.inputs[0].second_segment if j.inputs else _NEVER for j in jobs]
             ),
+            long_ropes=_ints([chunk.long_rope for chunk in chunks]),
             sequence_ids=np.array([chunk.sequence_id for chunk in chunks], np.int64),
             prompt_lengths=_ints([len(job.prompt) for job in jobs]),
             media=[job.media for job in jobs],

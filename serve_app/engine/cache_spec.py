@@ -37,6 +37,8 @@ class CacheSpec:
     can_undo_step: bool = True  # positions can be computed again, after a wrong draft or a failure
     can_split_prompt: bool = True  # a prompt in chunks gives what it gives whole
     causal: bool = True  # else tokens see later ones too, and a step must have its prompts whole
+    # With LongRoPE, all keys of a sequence change once it has more tokens than this.
+    short_context: int | None = None
 
     @classmethod
     def of_encoder(cls, shape: AttentionShape) -> Self:

@@ -34,6 +34,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._runner = runner
         self._reuses_prefixes = runner.cache_spec.can_reuse_prefix
+        self._short_context = runner.cache_spec.short_context
         self._ids = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -44,6 +45,8 @@ class Scheduler:
         """Long prompts get only their part of the token budget, unless they are alone."""
         if not self._runner.cache_spec.causal:
             return self._schedule_whole(budget)
+        if self._short_context:
+            self._restart_outgrown(self._short_context)
         counts: dict[Sequence, int] = {}
         for sequence in self.running:  # making room removes only from its end
             has_room = self._make_room(sequence)
@@ -57,6 +60,8 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Find room for up to `count` tokens past its last, at nobody's cost. Returns how many."""
+        if self._short_context and not sequence.long_rope:
+            count = min(count, self._short_context - len(sequence.tokens))
         self._grow(sequence, len(sequence.tokens) + count)
         return min(count, len(sequence.blocks) * self.block_size - len(sequence.tokens))
 
@@ -82,6 +87,13 @@ class Scheduler:
     def preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         insort(self.waiting, sequence, key=_BY_ARRIVAL)
+
+    def _restart_outgrown(self, short_context: int) -> None:
+        """A sequence that has become long is computed again, as transformers does it."""
+        for sequence in self.running + self.waiting:
+            if len(sequence.tokens) > short_context and not sequence.long_rope:
+                self.preempt(sequence)
+                sequence.switch_to_long_rope()
 
     def _schedule_whole(self, budget: int) -> Schedule:
         """The oldest prompt, however long it is; and then the shortest, within the budget."""
@@ -230,4 +242,5 @@ def _next_chunk(sequence: Sequence, count: int) -> Chunk:
         num_logits=max(0, end - sequence.next_logits_position),
         job=sequence.job,
         sequence_id=sequence.id,
+        long_rope=sequence.long_rope,
     )

@@ -33,6 +33,7 @@ class Sequence:
         # The first position whose logits are still needed.
         self.next_logits_position = 0 if scores_prompt else len(self.tokens) - 1
         self.progress = Progress()  # not yet reported
+        self.long_rope = False  # see `CacheSpec.short_context`
         self._digests: list[bytes] = []
         self._salt = repr((job.adapter, job.tenant)).encode()
 
@@ -66,6 +67,12 @@ class Sequence:
             block = self.tokens[start : start + block_size].tobytes()
             self._digests.append(hashlib.sha256(before + block).digest())
         return self._digests[index]
+
+    def switch_to_long_rope(self) -> None:
+        """From now on its blocks differ from those of a shorter sequence with the same tokens."""
+        self.long_rope = True
+        self._salt += b"long"
+        self._digests = []
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

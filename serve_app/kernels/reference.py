@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     # Only for an encoder, whose tokens see later ones too:
     lengths: Tensor | None = None  # [sequences]
     token_types: Tensor | None = None  # [tokens]
+    long_ropes: Tensor | None = None  # [tokens]: 1 where LongRoPE's long frequencies apply
 
 
 class PackedWeight(NamedTuple):
@@ -50,7 +51,15 @@ def write_kv(cache: Tensor, key: Tensor, value: Tensor, layout: Layout) -> None:
     cache.flatten(1, 2)[:, layout.slots] = torch.stack([key, value])
 
 
-def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int) -> Tensor:
+def attend(
+    query: Tensor,
+    cache: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int,
+    cap: float = 0.0,  # if not 0, a score x becomes cap * tanh(x / cap)
+    sinks: Tensor | None = None,  # float32 [heads]: one more score, which has no value
+) -> Tensor:
     """Each token attends to itself and the `window - 1` positions before it.
 
     With the layout's `lengths`, it attends to its whole sequence.
@@ -64,11 +73,36 @@ def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: i
         positions = torch.arange(end, device=query.device)
         distance = positions[start:, None] - positions
         visible = (distance >= 0) & (distance < window) if layout.lengths is None else None
-        result = functional.scaled_dot_product_attention(
-            queries.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-        )
+        operands = queries.transpose(0, 1), keys, values, visible
+        if cap or sinks is not None:
+            result = _attend_stepwise(*operands, scale, cap, sinks)
+        else:
+            result = functional.scaled_dot_product_attention(
+                *operands, scale=scale, enable_gqa=True
+            )
         results.append(result.transpose(0, 1))
     return torch.cat(results)
+
+
+def _attend_stepwise(
+    queries: Tensor,  # [heads, tokens, head_dim]
+    keys: Tensor,  # [KV heads, positions, head_dim]
+    values: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    cap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    grouped = torch.unflatten(queries, 0, (len(keys), -1))
+    scores = (grouped.float() @ keys[:, None].float().mT) * scale
+    if cap:
+        scores = cap * torch.tanh(scores / cap)
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_total = torch.logaddexp(log_total, sinks.view(len(keys), -1, 1, 1))
+    return ((scores - log_total).exp().to(values.dtype) @ values[:, None]).flatten(0, 1)
 
 
 def multiply(x: Tensor, weight: PackedWeight, bias: Tensor) -> Tensor:

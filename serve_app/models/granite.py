@@ -6,6 +6,7 @@ from typing import Any
 
 from serve_app.errors import UnsupportedError
 from serve_app.models.llama import Llama
+from serve_app.models.mlp import GatedMlp
 from serve_app.models.ops import Attention, Linear
 
 
@@ -38,8 +39,9 @@ class Granite4(Granite):
         has_rope = self.config.get("position_embedding_type") == "rope"
         return attention if has_rope else replace(attention, rotary=None)
 
-    def make_mlp(self, at: str) -> tuple[Linear, Linear]:
+    def make_mlp(self, layer: int) -> GatedMlp:
+        at = f"model.layers.{layer}"
         inner = self.config["shared_intermediate_size"]
         gate_up = {f"{at}.shared_mlp.input_linear": 2 * inner}
         down = {f"{at}.shared_mlp.output_linear": self.hidden_size}
-        return Linear(gate_up, self.hidden_size), Linear(down, inner)
+        return GatedMlp(Linear(gate_up, self.hidden_size), Linear(down, inner))

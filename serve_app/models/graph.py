@@ -1,13 +1,22 @@
 """A family's forward pass as data. Its weights and its cache are read off that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from serve_app.engine.cache_spec import CacheSpec
 from serve_app.errors import UnsupportedError
-from serve_app.models.ops import Activation, Attention, Embedding, Family, Head, Linear, Norm
+from serve_app.models.ops import (
+    Activation,
+    Attention,
+    Embedding,
+    Experts,
+    Family,
+    Head,
+    Linear,
+    Norm,
+)
 
-Op: TypeAlias = Embedding | Norm | Linear | Attention | Activation | Head
+Op: TypeAlias = Embedding | Norm | Linear | Attention | Activation | Experts | Head
 Kind = TypeVar("Kind", bound=Op)
 
 _ALIGNMENT = 32  # the kernels pad each module's outputs to this, and cannot pad inside a module
@@ -77,7 +86,9 @@ class Graph:
         layers = self.ops(Attention)
         if not layers[0].causal:
             return CacheSpec.of_encoder(layers[0].shape)
-        return CacheSpec.paged((op.shape, op.window) for op in layers)
+        spec = CacheSpec.paged((op.shape, op.window) for op in layers)
+        rotary = layers[0].rotary
+        return replace(spec, short_context=rotary.short_context if rotary else None)
 
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Value:
         return self._add(embedding, (), (embedding.width,), scale)
@@ -105,11 +116,16 @@ class Graph:
         return self._add(attention, (qkv,), attention.qkv_widths[:1])
 
     def activate(self, x: Value, activation: Activation) -> Value:
-        if activation is not Activation.SWIGLU:
+        if activation in (Activation.GELU, Activation.GELU_TANH):
             return self._add(activation, (x,), x.parts)
         half = sum(x.parts) // 2
         _check_split(x, (half, half))
         return self._add(activation, (x,), (half,))
+
+    def experts(self, x: Value, scores: Value, experts: Experts) -> Value:
+        if not 0 < experts.top_k <= experts.count:
+            raise UnsupportedError(f"it cannot choose {experts.top_k} of {experts.count} experts")
+        return self._add(experts, (x, scores), x.parts)
 
     def logits(self, x: Value, head: Head, scale: float = 1.0) -> Value:
         return self._add(head, (x,), (head.embedding.rows,), scale)

@@ -6,21 +6,31 @@ from typing import Any, ClassVar
 
 from serve_app.engine.cache_spec import AttentionShape
 from serve_app.errors import UnsupportedError
-from serve_app.models.ops import Activation, Attention, Embedding, Head, Linear, Norm, Ops, T
+from serve_app.models.mlp import GatedMlp, Mixture
+from serve_app.models.ops import (
+    Activation,
+    Attention,
+    Embedding,
+    Head,
+    Linear,
+    Norm,
+    Ops,
+    Rotary,
+    T,
+)
 from serve_app.models.rotary import read_rotary
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """Attention and then a gated MLP, each behind a norm."""
+    """Attention and then an MLP, each behind a norm."""
 
     input_norm: Norm
     qkv_proj: Linear
     attention: Attention
     o_proj: Linear
     post_attention_norm: Norm
-    gate_up_proj: Linear
-    down_proj: Linear
+    mlp: GatedMlp | Mixture
 
 
 class Llama:
@@ -39,8 +49,7 @@ class Llama:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config = {**self.DEFAULTS, **config}
-        if config["hidden_act"] != "silu":
-            raise UnsupportedError(f"it has no {config['hidden_act']!r} activation")
+        self.activation = self.read_activation()
         self.hidden_size = config["hidden_size"]
         heads = config["num_attention_heads"]
         self.shape = AttentionShape(
@@ -48,7 +57,7 @@ class Llama:
             kv_heads=config.get("num_key_value_heads") or heads,
             head_dim=config.get("head_dim") or self.hidden_size // heads,
         )
-        self.rotary = read_rotary(config, self.shape.head_dim)
+        self.rotary = self.make_rotary()
         self.embedding = Embedding("model.embed_tokens", config["vocab_size"], self.hidden_size)
         self.layers = [self.make_layer(index) for index in range(config["num_hidden_layers"])]
         self.norm = self.make_norm("model.norm", self.hidden_size)
@@ -63,43 +72,52 @@ class Llama:
             x = ops.attention(x, layer.attention)
             x = ops.linear(x, layer.o_proj)
             x, residual = ops.add_norm(x, residual, layer.post_attention_norm, self.residual_scale)
-            x = ops.linear(x, layer.gate_up_proj)
-            x = ops.activate(x, Activation.SWIGLU)
-            x = ops.linear(x, layer.down_proj)
+            x = layer.mlp.forward(ops, x)
         hidden, _ = ops.add_norm(x, residual, self.norm, self.residual_scale)
         return hidden
 
     def logits(self, ops: Ops[T], hidden: T) -> T:
         return ops.logits(hidden, self.head, self.logits_scale)
 
+    def read_activation(self) -> Activation:
+        if self.config["hidden_act"] != "silu":
+            raise UnsupportedError(f"it has no {self.config['hidden_act']!r} activation")
+        return Activation.SWIGLU
+
+    def make_rotary(self) -> Rotary:
+        return read_rotary(self.config, self.shape.head_dim)
+
     def make_layer(self, index: int) -> DecoderLayer:
         at = f"model.layers.{index}"
         attention = self.make_attention(index)
-        queries, keys, values = attention.qkv_widths
-        qkv = {
-            f"{at}.self_attn.q_proj": queries,
-            f"{at}.self_attn.k_proj": keys,
-            f"{at}.self_attn.v_proj": values,
-        }
-        gate_up_proj, down_proj = self.make_mlp(at)
+        queries, _, _ = attention.qkv_widths
         return DecoderLayer(
             input_norm=self.make_norm(f"{at}.input_layernorm", self.hidden_size),
-            qkv_proj=Linear(qkv, self.hidden_size),
+            qkv_proj=self.make_qkv(f"{at}.self_attn", attention),
             attention=attention,
             o_proj=Linear({f"{at}.self_attn.o_proj": self.hidden_size}, queries),
             post_attention_norm=self.make_norm(f"{at}.post_attention_layernorm", self.hidden_size),
-            gate_up_proj=gate_up_proj,
-            down_proj=down_proj,
+            mlp=self.make_mlp(index),
         )
+
+    def make_qkv(self, at: str, attention: Attention) -> Linear:
+        names = f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj"
+        return Linear(dict(zip(names, attention.qkv_widths, strict=True)), self.hidden_size)
 
     def make_attention(self, layer: int) -> Attention:
         return Attention(layer, self.shape, scale=self.shape.head_dim**-0.5, rotary=self.rotary)
 
-    def make_mlp(self, at: str) -> tuple[Linear, Linear]:
+    def make_head_norms(self, layer: int) -> tuple[Norm, Norm]:
+        at = f"model.layers.{layer}.self_attn"
+        width = self.shape.head_dim
+        return self.make_norm(f"{at}.q_norm", width), self.make_norm(f"{at}.k_norm", width)
+
+    def make_mlp(self, layer: int) -> GatedMlp | Mixture:
+        at = f"model.layers.{layer}"
         inner = self.config["intermediate_size"]
         gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
         down = {f"{at}.mlp.down_proj": self.hidden_size}
-        return Linear(gate_up, self.hidden_size), Linear(down, inner)
+        return GatedMlp(Linear(gate_up, self.hidden_size), Linear(down, inner), self.activation)
 
     def make_norm(self, name: str, width: int) -> Norm:
         return Norm(name, width, float(self.config["rms_norm_eps"]))

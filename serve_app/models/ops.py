@@ -7,7 +7,7 @@ each backend can fuse the work inside one. Every value is [tokens, width].
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,7 @@ class Head:
     name: str
     embedding: Embedding
     tied: bool
+    cap: float = 0.0  # if not 0, a logit x becomes cap * tanh(x / cap)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Linear:
 
     modules: Mapping[str, int]  # each one's name and outputs, which are returned side by side
     inputs: int
+    keeps_floats: bool = False  # `quantize` leaves it alone
 
     @property
     def name(self) -> str:
@@ -57,14 +59,34 @@ class Norm:
     width: int
     epsilon: float
     centered: bool = False  # a layer norm: it first subtracts the mean, and last adds a bias
+    offset: float = 0.0  # added to its stored weight
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """A rotary position embedding (RoPE), which pairs a head's first half with its second."""
+    """A rotary position embedding (RoPE) of the start of a head, which is often all of it.
 
-    frequencies: NDArray[np.float32]  # [head_dim / 2], in radians a position
+    It pairs the first half of that with the second.
+    """
+
+    frequencies: NDArray[np.float32]  # [pairs], in radians a position
     scale: float  # a factor on each rotated pair
+    # LongRoPE: all tokens of a sequence of more than `short_context` turn by these instead.
+    long_frequencies: NDArray[np.float32] | None = None
+    short_context: int | None = None
+
+    @property
+    def all_frequencies(self) -> NDArray[np.float32]:
+        """[1, pairs], or [2, pairs] with the long ones."""
+        both = self.frequencies, self.long_frequencies
+        return np.stack([row for row in both if row is not None])
+
+
+class QueryGrowth(NamedTuple):
+    """A factor on queries of 1 + rate * log(1 + position // period)."""
+
+    rate: float
+    period: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +99,9 @@ class Attention:
     window: int = NO_WINDOW
     rotary: Rotary | None = None
     head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
+    query_growth: QueryGrowth | None = None
+    cap: float = 0.0  # if not 0, a score x becomes cap * tanh(x / cap)
+    sinks: str | None = None  # a tensor's name: for each head, a score that has no value
     causal: bool = True  # else a token sees its whole sequence, and none of the above applies
 
     @property
@@ -89,8 +114,28 @@ class Activation(Enum):
     """The function between an MLP's two products."""
 
     SWIGLU = auto()  # silu(first half) * second half
+    CLAMPED_SWIGLU = auto()  # gpt-oss's, only in experts
+    GEGLU = auto()  # GELU_TANH(first half) * second half
     GELU = auto()
     GELU_TANH = auto()  # its approximation by tanh
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Gated MLPs, of which each token takes the `top_k` that a router scores highest.
+
+    Their results are weighted by the softmax of the scores.
+    """
+
+    name: str
+    count: int
+    top_k: int
+    width: int
+    inner: int
+    normalized: bool = True  # the softmax is over the chosen experts, and not over all
+    activation: Activation = Activation.SWIGLU
+    limit: float = 0.0  # of CLAMPED_SWIGLU
+    interleaved: bool = False  # if all are in one tensor: transposed, with gate and up alternating
 
 
 _GELUS = {
@@ -131,6 +176,10 @@ class Ops(Protocol[T]):
         ...
 
     def activate(self, x: T, activation: Activation) -> T: ...
+
+    def experts(self, x: T, scores: T, experts: Experts) -> T:
+        """`scores` is [tokens, experts], and may be overwritten."""
+        ...
 
     def logits(self, x: T, head: Head, scale: float = 1.0) -> T:
         """For just the rows that need logits, times `scale`."""

@@ -14,7 +14,4 @@ class Qwen3(Qwen2):
     DEFAULTS: ClassVar[Mapping[str, Any]] = {**Qwen2.DEFAULTS, "head_dim": 128}
 
     def make_attention(self, layer: int) -> Attention:
-        at = f"model.layers.{layer}.self_attn"
-        query_norm = self.make_norm(f"{at}.q_norm", self.shape.head_dim)
-        key_norm = self.make_norm(f"{at}.k_norm", self.shape.head_dim)
-        return replace(super().make_attention(layer), head_norms=(query_norm, key_norm))
+        return replace(super().make_attention(layer), head_norms=self.make_head_norms(layer))

@@ -5,21 +5,33 @@ from typing import Any
 
 from serve_app.errors import UnsupportedError
 from serve_app.models.bert import Bert, Roberta
+from serve_app.models.gemma import Gemma2, Gemma3
 from serve_app.models.gpt_bigcode import GptBigCode
+from serve_app.models.gpt_oss import GptOss
 from serve_app.models.granite import Granite, Granite4
 from serve_app.models.graph import Graph
 from serve_app.models.llama import Llama
-from serve_app.models.mistral import Mistral
+from serve_app.models.mistral import Ministral3, Mistral
+from serve_app.models.mixtral import Mixtral
 from serve_app.models.ops import Family
+from serve_app.models.phi3 import Phi3
 from serve_app.models.qwen2 import Qwen2
 from serve_app.models.qwen3 import Qwen3
+from serve_app.models.qwen3_moe import Qwen3Moe
 from serve_app.models.smollm3 import SmolLM3
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type`
     "llama": Llama,
     "mistral": Mistral,
+    "ministral3": Ministral3,
+    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3,
+    "phi3": Phi3,
+    "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoehybrid": Granite4,
     "smollm3": SmolLM3,
@@ -28,6 +40,8 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type
     "roberta": Roberta,
     "xlm-roberta": Roberta,
 }
+# Microsoft's checkpoints name a copy of what is now in transformers.
+_UPSTREAMED_CODE = ("modeling_phi3.Phi3ForCausalLM",)
 
 
 def family_for(config: Mapping[str, Any], generates: bool = True) -> Family:
@@ -35,7 +49,8 @@ def family_for(config: Mapping[str, Any], generates: bool = True) -> Family:
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {model_type!r}")
-    if config.get("auto_map"):
+    own_code = config.get("auto_map") or {}
+    if own_code and not str(own_code.get("AutoModelForCausalLM")).endswith(_UPSTREAMED_CODE):
         raise UnsupportedError("the checkpoint has model code of its own")
     if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
         raise UnsupportedError("it is a decoder whose tokens see later ones")
@@ -43,7 +58,7 @@ def family_for(config: Mapping[str, Any], generates: bool = True) -> Family:
         family = FAMILIES[model_type](config)
     except KeyError as error:
         raise UnsupportedError(f"config.json lacks {error}") from None
-    except (ArithmeticError, IndexError, TypeError) as error:
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
         raise UnsupportedError(f"config.json has a value that makes no sense: {error}") from None
     Graph(family, generates)  # refuses sizes that an op cannot take
     return family

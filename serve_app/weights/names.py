@@ -6,7 +6,16 @@ They differ between versions of transformers, and between a base model and the o
 from collections.abc import Iterable
 
 _WRAPPERS = {"model", "language_model", "transformer", "vision_model", "bert", "roberta"}
-_OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # of the first BERTs' norms
+_OLD_NAMES = {
+    # Of the first BERTs' norms:
+    "gamma": "weight",
+    "beta": "bias",
+    # Of Mixtral's experts:
+    "block_sparse_moe": "mlp",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+}
 
 
 class StoredNames:

@@ -1,11 +1,13 @@
 """Whole models through the GPU path, against transformers."""
 
+import copy
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
@@ -21,6 +23,7 @@ from serve_app.kernels import reference
 from serve_app.types import Job, SamplingParams
 from tests.gpu.hardware import DEVICE, HALF, HAS_CUDA, CpuAsGpus, worst_row_error
 from tests.support.fake_runner import Knowing
+from tests.support.families import LAYOUTS
 
 cuda = pytest.importorskip("serve_app.kernels.cuda")
 
@@ -129,6 +132,32 @@ def check_drafts_in_a_graph_with_one_wait(model, engine, replays):
     assert sequence.tokens.tolist() == want[0].tolist()
     got = [score.logprob for score in sequence.progress.scores]
     assert got == pytest.approx(logprobs.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "fast_paths"),
+    [
+        ("gemma2", ["attention", "graphs"]),
+        ("phi3", ["attention", "graphs"]),  # its first prompt outgrows LongRoPE's short context
+        ("gpt_oss", ["attention"]),
+    ],
+)
+def test_caps_long_rope_and_sinks_on_the_fast_paths(family, fast_paths, tmp_path, caplog):
+    sizes = {"vocab_size": 331, "hidden_size": 64, "intermediate_size": 64, "pad_token_id": 0}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    settings = copy.deepcopy(LAYOUTS[family]) | {"max_position_embeddings": 64}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **settings)
+    config.initializer_range = 0.1
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.eval().save_pretrained(tmp_path)
+    engine = gpu_engine(tmp_path, max_batch=2, kv_cache_gb=0.01)
+    assert (benchmark.fast_paths(engine.runner), "slower" in caplog.text) == (fast_paths, False)
+    for prompt, answer in zip(PROMPTS, run(engine), strict=True):
+        tokens = prompt + answer.tokens
+        for length, score in enumerate(answer.scores, len(prompt)):
+            logits = model(torch.tensor([tokens[:length]]), use_cache=False).logits[0, -1]
+            assert score.logprob == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-3)
 
 
 def test_a_draft_model_shares_the_gpu(tiny, tmp_path, use_gpus):

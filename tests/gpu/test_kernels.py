@@ -24,13 +24,16 @@ def _seed():
     torch.manual_seed(0)
 
 
-def dense_attention(query, key, value, scale, window):
+def dense_attention(query, key, value, scale, window, cap=0.0, sinks=None):
     key, value = (
         t.double().repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value)
     )
     visible = torch.ones(len(key), len(key)).tril().triu(1 - min(window, len(key)))[-len(query) :]
-    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale + visible.log()
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), value)
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
+    scores = (cap * (scores / cap).tanh() if cap else scores) + visible.log()
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(key)], value)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,20 @@ def dense_attention(query, key, value, scale, window):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("heads", HEADS)
 def test_kv_write_and_attention(heads, step, dtype, window, monkeypatch):
+    check_attention(heads, step, dtype, window, monkeypatch)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("cap", "sinks"),
+    [(1.5, None), (0.0, torch.tensor([-2.0, 0.0, 1.0, 6.0]))],
+    ids=["cap", "sinks"],
+)
+def test_attention_with_a_soft_cap_or_sinks(cap, sinks, step, monkeypatch):
+    check_attention("grouped", step, DTYPES[0], 40, monkeypatch, cap, sinks)
+
+
+def check_attention(heads, step, dtype, window, monkeypatch, cap=0.0, sinks=None):
     shape = AttentionShape(*HEADS[heads])
     if not HAS_CUDA:  # the interpreter runs programs one by one
         monkeypatch.setattr(cuda.attention, "_ENOUGH_PROGRAMS", 12)
@@ -55,7 +72,7 @@ def test_kv_write_and_attention(heads, step, dtype, window, monkeypatch):
                 filled[:, blocks[position // 16], position % 16] = pairs[:, position]
         batch.append(Chunk([0] * count, start, blocks, 1, Job([0], SamplingParams())))
         new.append((query, *pairs[:, start:]))
-        want.append(dense_attention(query, *pairs, 0.2, window))
+        want.append(dense_attention(query, *pairs, 0.2, window, cap, sinks))
     # Heads first in memory, as transformers may hand them over.
     query, key, value = (
         torch.cat(parts).to(DEVICE).transpose(0, 1).contiguous().transpose(0, 1)
@@ -66,7 +83,8 @@ def test_kv_write_and_attention(heads, step, dtype, window, monkeypatch):
         written = cache.to(DEVICE, copy=True)
         kernels.write_kv(written, key, value, layout)
         torch.testing.assert_close(written.cpu(), after, rtol=0, atol=0, equal_nan=True)
-        got = kernels.attend(query, written, layout, 0.2, window)
+        own_sinks = None if sinks is None else sinks.to(DEVICE)
+        got = kernels.attend(query, written, layout, 0.2, window, cap, own_sinks)
         assert worst_row_error(got, torch.cat(want)) < BOUNDS[dtype]
 
 

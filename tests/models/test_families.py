@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from serve_app.engine.core import Engine
-from serve_app.models.registry import FAMILIES
 from serve_app.weights.files import ModelFiles
+from tests.support.families import DENSE, EXPERTS, LAYOUTS, MULTI_QUERY, WINDOW, long_rope
 from tests.support.models import (
     PROMPTS,
     check_greedy,
@@ -25,25 +25,6 @@ TOKENS = np.random.default_rng(0).integers(3, 331, 100).tolist()
 RUNNERS = ["fused", "fused-gpu"]
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-WINDOW = {"use_sliding_window": True, "sliding_window": 9}
-MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.6,
-    "attention_multiplier": 0.4,
-    "logits_scaling": 3.0,
-}
-DENSE = {"num_local_experts": 0, "shared_intermediate_size": 64, "layer_types": ["attention"] * 2}
-MULTI_QUERY = {"num_attention_heads": 2, "num_key_value_heads": 1}
-LAYOUTS = {  # one of each family, with all that sets it apart
-    "llama": {},
-    "mistral": {"sliding_window": 21},
-    "qwen2": {**WINDOW, "max_window_layers": 1},
-    "qwen3": {"head_dim": 24},
-    "granite": MULTIPLIERS,
-    "granitemoehybrid": {**MULTIPLIERS, **DENSE, "position_embedding_type": "rope"},
-    "smollm3": {**WINDOW, "no_rope_layer_interval": 2},
-    "gpt_bigcode": MULTI_QUERY,
-}
 VARIANTS = {
     **{family: {"family": family, **layout} for family, layout in LAYOUTS.items()},
     "tied": {"tie_word_embeddings": True},
@@ -67,6 +48,23 @@ VARIANTS = {
         "scale_attn_weights": False,
     },
     "smollm3, no window": {"family": "smollm3", "no_rope_layers": [0, 1]},
+    "phi3, plain rope": {"family": "phi3"},
+    "phi3, within its short context": {"family": "phi3", **long_rope(100)},
+    "gemma3, capped logits": {"family": "gemma3_text", "final_logit_softcapping": 2.0},
+    "qwen3_moe, a dense layer and shares that do not add up": {
+        "family": "qwen3_moe",
+        **EXPERTS,
+        **WINDOW,
+        "moe_intermediate_size": 32,
+        "mlp_only_layers": [0],
+    },
+    "mixtral, odd sizes and one expert a token": {
+        "family": "mixtral",
+        "num_experts_per_tok": 1,
+        "hidden_size": 60,
+        "intermediate_size": 76,
+        "head_dim": 20,
+    },
 }
 
 
@@ -79,7 +77,7 @@ def test_logits_match_transformers(variant, tmp_path):
 
 
 @pytest.mark.parametrize("runner", ["auto", "fused-gpu"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LAYOUTS)
 def test_answers_in_a_batch_from_the_prefix_cache_and_after_preemption(family, runner, tmp_path):
     model = tiny_model(tmp_path, family, **LAYOUTS[family])
     engine = engine_for(tmp_path, runner=runner)
@@ -93,13 +91,17 @@ def test_answers_in_a_batch_from_the_prefix_cache_and_after_preemption(family, r
     assert [a.tokens for a in answers] == [greedy_reference(model, p, 40) for p in prompts]
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "granite", "smollm3"])
+@pytest.mark.parametrize("family", sorted({*LAYOUTS} - {"granitemoehybrid", "gpt_bigcode"}))
 def test_what_config_json_leaves_out_is_as_transformers_assumes(family, tmp_path):
-    """Only the sizes are stated. Four layers, so that one of SmolLM3's has no RoPE."""
+    """Only the sizes are stated. Six layers, so that each pattern of layers shows."""
+    small = {"moe_intermediate_size": 8, "num_experts": 10} if family == "qwen3_moe" else {}
+    small |= {"intermediate_size": 8, "num_local_experts": 6} if family == "gpt_oss" else {}
     tied = transformers.AutoConfig.for_model(family).tie_word_embeddings
-    model = tiny_model(tmp_path, family, num_hidden_layers=4, tie_word_embeddings=tied)
+    model = tiny_model(tmp_path, family, num_hidden_layers=6, tie_word_embeddings=tied, **small)
     config = json.loads((tmp_path / "config.json").read_text())
     sizes = [key for key in config if key.endswith(("_size", "_heads", "hidden_layers"))]
+    sizes += {"num_experts", "num_local_experts"} & {*config}
+    sizes += ["rope_parameters"] if family == "ministral3" else []
     kept = {key: config[key] for key in ("model_type", "max_position_embeddings", *sizes)}
     (tmp_path / "config.json").write_text(json.dumps(kept))
     got = logits_in_chunks(engine_for(tmp_path, runner="fused").runner, TOKENS)

@@ -39,14 +39,18 @@ PROMPTS = [np.random.default_rng(n).integers(3, 331, n).tolist() for n in (150, 
 def tiny_model(folder, family="llama", dtype=torch.float32, **overrides):
     """Save a random decoder, and return it in float32."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(TINY | overrides))
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(TINY | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Norms and biases start as ones and zeros, which would hide a loader that skips them.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
     model.to(dtype).save_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # torch's own attention has no soft cap, and transformers then leaves it out.
+    attention = "eager" if family == "gemma2" else None
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=attention
+    )
 
 
 def llama_style_tokenizer():
@@ -102,8 +106,10 @@ def job(prompt, generated=(), adapter=None, encoder_decoder=False, task="generat
 
 def logits_in_chunks(runner, tokens, sizes=None, adapter=None):
     blocks, start, rows = [9, 2, 7, 4, 0, 5, 1], 0, []
+    is_long = len(tokens) > (runner.cache_spec.short_context or len(tokens))
     for size in sizes or [len(tokens)]:
-        chunk = Chunk(tokens[start:][:size], start, blocks, size, job(tokens, (), adapter), -2)
+        part = tokens[start:][:size]
+        chunk = Chunk(part, start, blocks, size, job(tokens, (), adapter), -2, is_long)
         rows.append(np.asarray(runner.forward(Batch.pack([chunk], runner.adapter_names))).copy())
         start += size
     runner.release(-2)

@@ -12,11 +12,12 @@ from serve_app.backends.cpu.sampler import CpuSampler
 from serve_app.backends.cpu.weights import CpuWeights
 from serve_app.engine.batch import NO_ADAPTER, Batch
 from serve_app.kernels.cpu.bidirectional import scratch_size
+from serve_app.kernels.cpu.experts import empty_routing
 from serve_app.kernels.cpu.matrix import padded
 from serve_app.kernels.cpu.memory import lazy_zeros
 from serve_app.kernels.cpu.program import Scratch, run_program
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Family
+from serve_app.models.ops import Experts, Family
 
 
 class CpuBackend:
@@ -34,6 +35,7 @@ class CpuBackend:
         self._embedding_scale = np.float32(graph.scale_of(graph.embedding))
         self._generates = context.generates
         self._logits_scale = np.float32(graph.scale_of(graph.head) if graph.head else 1)
+        self._logits_cap = np.float32(graph.head.cap if graph.head else 0)
 
         compiler = Compiler(graph, self.weights)
         self.program = compiler.program
@@ -42,14 +44,19 @@ class CpuBackend:
         self._position_column = columns[graph.position_table] if graph.position_table else 0
         self._hidden_column = compiler.hidden_column
         rows = context.max_rows(self.cache_spec)
+        mixtures = graph.ops(Experts)
+        choices = rows * max((op.top_k for op in mixtures), default=1)  # each has a row of scratch
         widest_input = self.program.matrices["columns"].max()
         highest_rank = self.program.adapters[..., 1]["columns"].max(initial=0)
         one_head = scratch_size(self.cache_spec.shape.head_dim, rows)
         self.scratch = Scratch(
-            values=lazy_zeros((rows, spaced(compiler.columns.width)), np.float32, huge_pages=True),
-            packed=lazy_zeros((rows, spaced(widest_input)), np.float32, huge_pages=True),
+            values=lazy_zeros(
+                (choices, spaced(compiler.columns.width)), np.float32, huge_pages=True
+            ),
+            packed=lazy_zeros((choices, spaced(widest_input)), np.float32, huge_pages=True),
             low_rank=lazy_zeros((rows, spaced(highest_rank)), np.float32),
             heads=lazy_zeros((context.team.size, padded(one_head)), np.float32),
+            routing=empty_routing(choices, max((op.count for op in mixtures), default=0)),
             nanoseconds=np.zeros(3, np.int64),
         )
         self._has_adapters = bool(context.adapters)
@@ -80,6 +87,10 @@ class CpuBackend:
             ]
         if self._logits_scale != 1:
             logits *= self._logits_scale
+        if self._logits_cap:
+            logits /= self._logits_cap
+            np.tanh(logits, out=logits)
+            logits *= self._logits_cap
         return np.ascontiguousarray(logits[:, : self._embedding.rows])
 
     def _set(self, column: int, value: NDArray[Any]) -> None:

@@ -48,11 +48,13 @@ class CpuCache:
     def step_for(self, batch: Batch) -> Step:
         return Step(
             positions=batch.positions,
+            ends=batch.positions + 1,
             sequences=batch.row_sequences,
             tables=batch.block_tables,
             runs=batch.runs(self._run_tokens),
             logit_rows=batch.logit_rows,
             row_starts=batch.row_starts,
+            long_ropes=batch.long_ropes,
         )
 
 

@@ -1,5 +1,6 @@
 """From a family's graph to the table of instructions that the CPU kernel walks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,25 @@ from numpy.typing import NDArray
 from serve_app.backends.cpu.columns import Columns
 from serve_app.backends.cpu.packing import part_starts
 from serve_app.backends.cpu.weights import CpuWeights
+from serve_app.kernels.cpu.instructions import INSTRUCTION, NONE, Instruction, Opcode
 from serve_app.kernels.cpu.matrix import Matrix, padded
-from serve_app.kernels.cpu.program import INSTRUCTION, NONE, Instruction, Opcode, Program
+from serve_app.kernels.cpu.program import Program
 from serve_app.models.graph import Graph, Node, Value
-from serve_app.models.ops import Activation, Attention, Embedding, Head, Linear, Norm, Rotary
+from serve_app.models.ops import (
+    Activation,
+    Attention,
+    Embedding,
+    Experts,
+    Head,
+    Linear,
+    Norm,
+    Rotary,
+)
 
 _ACTIVATIONS = {
     Activation.SWIGLU: Opcode.SWIGLU,
+    Activation.CLAMPED_SWIGLU: Opcode.CLAMPED_SWIGLU,
+    Activation.GEGLU: Opcode.GEGLU,
     Activation.GELU: Opcode.GELU,
     Activation.GELU_TANH: Opcode.GELU_TANH,
 }
@@ -54,7 +67,7 @@ class Compiler:
     def _translate(self, node: Node) -> None:
         inputs = [self.columns[value] for value in node.inputs]
         if isinstance(node.op, Head):
-            self._multiply(Opcode.LOGITS, inputs[0], self._weights.head, NONE)
+            self._multiply(Opcode.LOGITS, inputs[0], [self._weights.head], NONE)
             return
         outputs = [
             self.columns.allocate(value, writer=(type(node.op).__name__, index))
@@ -72,6 +85,8 @@ class Compiler:
             case Activation():
                 width = padded(*node.outputs[0].parts)
                 self._emit(_ACTIVATIONS[node.op], input=inputs[0], output=outputs[0], width=width)
+            case Experts():
+                self._experts(node.op, inputs[0], inputs[1], outputs[0])
 
     def _norm(self, norm: Norm, scale: float, inputs: list[int], outputs: list[int]) -> None:
         adds = len(inputs) > 1
@@ -90,20 +105,52 @@ class Compiler:
     def _linear(self, linear: Linear, x: int, output: int) -> None:
         column = output
         for matrix in self._weights.linears[linear]:
-            self._multiply(Opcode.MULTIPLY, x, matrix, column)
+            self._multiply(Opcode.MULTIPLY, x, [matrix], column)
             column += matrix.rows
         if self._weights.lora[linear]["tiles"].any():
             self._emit(Opcode.ADAPT, input=x, output=output, lora=self._lora_indices[linear])
 
-    def _multiply(self, opcode: Opcode, x: int, matrix: Matrix, output: int) -> None:
+    def _experts(self, op: Experts, x: int, scores: int, output: int) -> None:
+        shapes = (op.width,), (op.inner, op.inner), (op.inner,), (op.width,)
+        spread, gate_up, activated, down = (
+            self.columns.allocate(Value(parts), writer=(Opcode.SPREAD, index))
+            for index, parts in enumerate(shapes)
+        )
+        top_k = op.top_k
+        by_choice = {"by_choice": True, "top_k": top_k}
+        *first_products, downs = zip(*self._weights.experts[op], strict=True)
+        self._emit(
+            Opcode.CHOOSE, input=scores, width=op.count, top_k=top_k, normalized=op.normalized
+        )
+        self._emit(Opcode.SORT, **by_choice)
+        self._emit(Opcode.SPREAD, input=x, output=spread, width=padded(op.width), **by_choice)
+        column = gate_up
+        for matrices in first_products:
+            self._multiply(Opcode.MULTIPLY, spread, matrices, column, width=op.count, **by_choice)
+            column += matrices[0].rows
+        self._emit(
+            _ACTIVATIONS[op.activation],
+            input=gate_up,
+            output=activated,
+            width=padded(op.inner),
+            cap=op.limit,
+            **by_choice,
+        )
+        self._multiply(Opcode.MULTIPLY, activated, downs, down, width=op.count, **by_choice)
+        self._emit(Opcode.COMBINE, input=down, output=output, width=padded(op.width), top_k=top_k)
+
+    def _multiply(
+        self, opcode: Opcode, x: int, matrices: Sequence[Matrix], output: int, **operands: Any
+    ) -> None:
+        """By one matrix, or by one of each expert."""
         index = len(self._matrices)
-        self._matrices.append(matrix)
+        self._matrices += matrices
         last = self._instructions[-1] if self._instructions else None
         if last and last.opcode < Opcode.ATTEND and last.output == x:  # saves the threads a barrier
             self._instructions[-1] = last._replace(matrix=index)
         else:
-            self._emit(Opcode.PACK, output=x, matrix=index)
-        self._emit(opcode, output=output, matrix=index)
+            self._emit(Opcode.PACK, output=x, matrix=index, **operands)
+        self._emit(opcode, output=output, matrix=index, **operands)
 
     def _attention(self, attention: Attention, qkv: int, output: int) -> None:
         _, key_start, value_start, _ = part_starts(attention.qkv_widths)
@@ -118,24 +165,16 @@ class Compiler:
                 scale=attention.scale,
             )
             return
-        norms = {}
-        if attention.head_norms:
-            query_norm, key_norm = attention.head_norms
-            norms = {
-                "weight": self._constant(self._weights.norms[query_norm]),
-                "key_weight": self._constant(self._weights.norms[key_norm]),
-                "epsilon": query_norm.epsilon,
-            }
         self._emit(
             Opcode.CACHE_KV,
             input=qkv,
             keys=qkv + key_start,
             values=qkv + value_start,
-            angles=self._angles_of(attention.rotary) if attention.rotary else NONE,
             width=attention.shape.head_dim,
             layer=attention.layer,
-            **norms,
+            **self._head_operands(attention),
         )
+        sinks = self._weights.sinks.get(attention, np.empty(0, np.float32))
         self._emit(
             Opcode.ATTEND,
             input=qkv,
@@ -143,7 +182,25 @@ class Compiler:
             layer=attention.layer,
             window=attention.window,
             scale=attention.scale,
+            cap=attention.cap,
+            weight=self._constant(sinks),
+            width=len(sinks),
         )
+
+    def _head_operands(self, attention: Attention) -> dict[str, Any]:
+        """For what is done to queries and keys before they meet."""
+        operands: dict[str, Any] = {}
+        if attention.head_norms:
+            query_norm, key_norm = attention.head_norms
+            operands["weight"] = self._constant(self._weights.norms[query_norm])
+            operands["key_weight"] = self._constant(self._weights.norms[key_norm])
+            operands["epsilon"] = query_norm.epsilon
+        if attention.rotary:
+            operands["angles"] = self._angles_of(attention.rotary)
+            operands["pairs"] = len(attention.rotary.frequencies)
+        if attention.query_growth:
+            operands["scale"], operands["period"] = attention.query_growth
+        return operands
 
     def _angles_of(self, rotary: Rotary) -> int:
         """They are computed once a step, for all layers."""
@@ -153,8 +210,8 @@ class Compiler:
             self._emit(
                 Opcode.ANGLES,
                 output=self._angles[rotary],
-                weight=self._constant(rotary.frequencies),
-                width=pairs,
+                weight=self._constant(rotary.all_frequencies),
+                pairs=pairs,
                 scale=rotary.scale,
             )
         return self._angles[rotary]

@@ -1,23 +1,27 @@
 """Loading a family's weights, and its adapters, as the kernels' matrices."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.disk_cache import cached
 from serve_app.backends.cpu.packing import Packer, part_starts, stacks
+from serve_app.backends.experts import read_expert_stacks
+from serve_app.backends.parameters import read_norms, read_sinks
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
     read_embedding_and_head,
     read_linear,
-    read_norm,
     read_table,
 )
 from serve_app.kernels.cpu.matrix import DESCRIPTOR, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Linear
+from serve_app.models.ops import Experts, Linear
 
 
 class CpuWeights:
@@ -31,16 +35,18 @@ class CpuWeights:
         self.matrices = cached(context, lambda: _pack(graph, context))
         remaining = iter(self.matrices)
         # A linear op has one matrix, or else one for each of its modules.
-        self.linears: dict[Linear, list[Matrix]] = {}
-        for linear in graph.ops(Linear):
-            own = self.linears[linear] = [next(remaining)]
-            if own[0].rows < part_starts(linear.modules.values())[-1]:
-                own += [next(remaining) for _ in range(len(linear.modules) - 1)]
+        self.linears = {op: _take(remaining, *op.modules.values()) for op in graph.ops(Linear)}
+        # So have an expert's gate and up, which its down follows.
+        self.experts = {
+            op: [_take(remaining, op.inner, op.inner, op.width) for _ in range(op.count)]
+            for op in graph.ops(Experts)
+        }
         self.embedding = next(remaining)
         self.head = next(remaining, self.embedding)
         self.positions = read_table(context.checkpoint, graph.position_table)
         self.token_types = read_table(context.checkpoint, graph.token_type_table)
-        self.norms = {norm: read_norm(context.checkpoint, norm) for norm in graph.norms}
+        self.norms = read_norms(context.checkpoint, graph)
+        self.sinks = read_sinks(context.checkpoint, graph)
         self.lora = {linear: self._load_lora(linear) for linear in self.linears}
 
     @property
@@ -64,16 +70,31 @@ class CpuWeights:
         return matrix
 
 
+def _take(matrices: Iterator[Matrix], *widths: int) -> list[Matrix]:
+    """As many as hold modules of these outputs."""
+    taken: list[Matrix] = []
+    while sum(matrix.rows for matrix in taken) < part_starts(widths)[-1]:
+        taken.append(next(matrices))
+    return taken
+
+
 def _pack(graph: Graph, context: LoadContext) -> list[Matrix]:
-    """The linear ops' matrices, the embedding, and the head unless that is the embedding."""
+    """The linear ops' matrices, the experts', the embedding, and the head if that is another."""
     packer = Packer(context)
+    float_packer = Packer(replace(context, config=replace(context.config, quantize="none")))
     tables = [
         packer.pack([weight], is_table=True)
         for weight in read_embedding_and_head(context.checkpoint, graph)
     ]
     linears = [
-        packer.pack(stack)
+        (float_packer if linear.keeps_floats else packer).pack(stack)
         for linear in graph.ops(Linear)
         for stack in stacks(read_linear(context.checkpoint, linear))
     ]
-    return linears + tables
+    experts = [
+        packer.pack(stack)
+        for op in graph.ops(Experts)
+        for expert in read_expert_stacks(context.checkpoint, op)
+        for stack in expert
+    ]
+    return linears + experts + tables

@@ -40,7 +40,7 @@ class TorchBackend:
         cache_devices = self.weights.layer_devices[: self.cache_spec.layer_count]
         cache = TorchCache(self.cache_spec, cache_devices, dtype)
         self.executor = Executor(self._run_family, cache, self.devices)
-        self.executor.prepare(context)
+        self.executor.prepare(context, waits_for_device=bool(self.weights.experts))
         self.block_count = cache.block_count
 
     @torch.inference_mode()

@@ -60,14 +60,23 @@ class PagedAttention:
         self.layout = layout
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         blocks = self._cache.layers[layer]
         kernels = self._cache.kernels
         if self.layout.slots.device != blocks.device:  # the first layer on another GPU
             self.layout = tree_map_only(Tensor, lambda t: t.to(blocks.device), self.layout)
         kernels.write_kv(blocks, key, value, self.layout)
-        result: Tensor = kernels.attend(query.to(blocks.dtype), blocks, self.layout, scale, window)
+        query = query.to(blocks.dtype)
+        result: Tensor = kernels.attend(query, blocks, self.layout, scale, window, cap, sinks)
         return result
 
 
@@ -85,6 +94,9 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
         run_tokens=run_tokens,
         spans=spans,
     )
+    if spec.short_context:
+        long_ropes = upload(batch.long_ropes[batch.row_sequences], np.int32, device)
+        layout = layout._replace(long_ropes=long_ropes)
     if spec.causal:
         return layout
     return layout._replace(

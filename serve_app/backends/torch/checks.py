@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,11 +65,9 @@ class CheckedAttention:
         self._kernels.write_kv(cache, key, value, layout)
         require_match(cache.flatten(0, 2), want.flatten(0, 2))
 
-    def attend(
-        self, query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int
-    ) -> Tensor:
-        got: Tensor = self._kernels.attend(query, cache, layout, scale, window)
-        require_match(got, reference.attend(query, cache, layout, scale, window))
+    def attend(self, *arguments: Any) -> Tensor:
+        got: Tensor = self._kernels.attend(*arguments)
+        require_match(got, reference.attend(*arguments))
         return got
 
 

@@ -55,15 +55,18 @@ class Executor:
         adapter_rows = upload_adapter_rows(batch, self._home)
         return self._forward(tokens, logit_rows, paged, adapter_rows).float().contiguous()
 
-    def prepare(self, context: LoadContext) -> None:
-        """Take the fast paths that work here, and give the cache what memory they leave."""
+    def prepare(self, context: LoadContext, waits_for_device: bool = False) -> None:
+        """Take the fast paths that work here, and give the cache what memory they leave.
+
+        A forward pass that reads a tensor on the host `waits_for_device`, which no graph can.
+        """
         if self._devices.has_triton:
             self.cache.kernels = self._attention_kernels(context.card.vocabulary)
         most_blocks = context.max_cache_tokens // self.cache.spec.block_size
         self.cache.resize(min(self._count_blocks(context), most_blocks))
         # The reference reads lengths on the host, and a graph is captured on one device.
         can_capture = self.cache.kernels is not reference and len(self._devices.all) == 1
-        if can_capture and context.generates:
+        if can_capture and context.generates and not waits_for_device:
             with or_the_reference("CUDA graphs"):
                 self.graphs = self._checked_graphs(context)
 

@@ -49,7 +49,8 @@ class DecodeBuffers:
     def fill(self, batch: Batch, size: int) -> None:
         rows = len(batch.tokens)
         columns = self._padding(size)
-        columns[:, :rows] = batch.tokens, batch.positions, batch.slots(BLOCK_SIZE)
+        long_ropes = batch.long_ropes[batch.row_sequences]
+        columns[:, :rows] = batch.tokens, batch.positions, batch.slots(BLOCK_SIZE), long_ropes
         width = batch.positions.max() // BLOCK_SIZE + 1
         tables = np.full((size, width), self._spare_block, np.int32)
         tables[:rows] = batch.block_tables[batch.row_sequences, :width]
@@ -58,14 +59,14 @@ class DecodeBuffers:
 
     def inputs(self, size: int) -> tuple[Tensor, Tensor, Layout]:
         """A `DecodeStep`'s arguments. The layout has no spans, since a replay runs no host code."""
-        tokens, positions, slots = self._columns[:, :size]
+        tokens, positions, slots, long_ropes = self._columns[:, :size]
         rows = self._rows[:size]
         layout = Layout(positions, rows, slots, self._tables[:size], self._runs[:size], 1, [])
-        return tokens, rows, layout
+        return tokens, rows, layout._replace(long_ropes=long_ropes)
 
     def _padding(self, size: int) -> np.ndarray:
-        """[3, size]: tokens, positions and slots."""
-        columns = np.zeros((3, size), np.int32)
+        """[4, size]: tokens, positions, slots and `Layout.long_ropes`."""
+        columns = np.zeros((4, size), np.int32)
         columns[2] = self._spare_block * BLOCK_SIZE
         return columns
 

@@ -7,8 +7,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve_app.backends.torch.cache import PagedAttention
+from serve_app.backends.torch.mlp import activate, mix_experts, side_by_side
 from serve_app.backends.torch.weights import TorchWeights
-from serve_app.models.ops import Activation, Attention, Embedding, Head, Linear, Norm, Rotary
+from serve_app.models.ops import (
+    Activation,
+    Attention,
+    Embedding,
+    Experts,
+    Head,
+    Linear,
+    Norm,
+    Rotary,
+)
 
 
 class TorchOps:
@@ -47,8 +57,7 @@ class TorchOps:
         return self._norm(total, norm), total
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        parts: list[Tensor] = [module(x) for module in self._weights.linears[linear]]
-        out = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        out = side_by_side(x, self._weights.linears[linear])
         for adapter, rows in self._adapter_rows.items():
             if pair := self._weights.lora.get((linear, adapter)):
                 rows = rows.to(x.device)
@@ -67,23 +76,24 @@ class TorchOps:
         if attention.rotary:
             query = self._rotate(query, attention.rotary)
             key = self._rotate(key, attention.rotary)
-        result = self._paged.attend(
-            attention.layer, query, key, value, attention.scale, attention.window
-        )
+        if attention.query_growth:
+            rate, period = attention.query_growth
+            periods = self._paged.layout.positions.to(query.device) // period
+            query = query * (1 + rate * periods.log1p())[:, None, None].to(query.dtype)
+        options = attention.scale, attention.window, attention.cap
+        sinks = self._weights.sinks.get(attention)
+        result = self._paged.attend(attention.layer, query, key, value, *options, sinks)
         return result.flatten(1)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        match activation:
-            case Activation.SWIGLU:
-                gate, up = x.chunk(2, 1)
-                return functional.silu(gate) * up
-            case Activation.GELU:
-                return functional.gelu(x)
-            case Activation.GELU_TANH:
-                return functional.gelu(x, approximate="tanh")
+        return activate(x, activation)
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        return mix_experts(x, scores, experts, self._weights.experts[experts])
 
     def logits(self, x: Tensor, head: Head, scale: float = 1.0) -> Tensor:
-        return _scaled(self._weights.head(x[self._logit_rows]), scale)
+        logits = _scaled(self._weights.head(x[self._logit_rows]), scale)
+        return torch.tanh(logits / head.cap) * head.cap if head.cap else logits
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
         parameters = self._weights.norms[norm]
@@ -92,20 +102,26 @@ class TorchOps:
             return functional.layer_norm(x, [norm.width], weight, parameters[1], norm.epsilon)
         wide = x.float()
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
-        return weight * normed.to(x.dtype)
+        return (weight * normed.to(weight.dtype)).to(x.dtype)
 
     def _rotate(self, heads: Tensor, rotary: Rotary) -> Tensor:
         key = rotary, heads.device
         if key not in self._angles:
-            positions = self._paged.layout.positions.to(heads.device)
-            angles = positions[:, None, None].float() * self._weights.frequencies[key]
+            layout = self._paged.layout
+            frequencies = self._weights.frequencies[key]
+            if rotary.short_context:
+                assert layout.long_ropes is not None  # the cache's spec asks for them
+                frequencies = frequencies[layout.long_ropes.to(heads.device)]
+            positions = layout.positions.to(heads.device)
+            angles = positions[:, None, None].float() * frequencies[:, None]
             self._angles[key] = (
                 _scaled(angles.cos(), rotary.scale).to(heads.dtype),
                 _scaled(angles.sin(), rotary.scale).to(heads.dtype),
             )
         cos, sin = self._angles[key]
-        first, second = heads.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        pairs = len(rotary.frequencies)
+        first, second, rest = torch.tensor_split(heads, [pairs, 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

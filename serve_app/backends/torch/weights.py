@@ -10,19 +10,20 @@ from torch import Tensor, nn
 
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.packing import Packer, stacks
+from serve_app.backends.experts import read_expert_stacks
+from serve_app.backends.parameters import read_norms, read_sinks
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
     read_embedding_and_head,
     read_linear,
-    read_norm,
     read_table,
 )
 from serve_app.backends.torch.devices import Devices
 from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
 from serve_app.errors import SetupError
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Attention, Embedding, Linear
+from serve_app.models.ops import Attention, Embedding, Experts, Linear, Norm
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense, LinearWeight
 
@@ -43,27 +44,33 @@ class TorchWeights:
         adapters = checked_adapters(context, graph)
         self.embedding, self.head = self._load_tables(graph)
         # A linear op has one module, or else one for each of the checkpoint's.
-        self.linears = {
-            linear: nn.ModuleList(map(self._load, stacks(read_linear(checkpoint, linear))))
-            for linear in graph.ops(Linear)
-        }
+        self.linears = {linear: self._load_linear(linear) for linear in graph.ops(Linear)}
+        # So have an expert's gate and up, which its down follows.
+        self.experts = {op: self._load_experts(op) for op in graph.ops(Experts)}
+        self._layer_modules: dict[Linear | Experts, nn.ModuleList] = {**self.linears}
+        self._layer_modules.update(self.experts.items())
 
         self._home = devices.all[0]
         self.layer_devices = self._place_layers(devices)
         self.embedding.to(self._home)
         self.head.to(self._home)
-        for linear, modules in self.linears.items():
-            modules.to(self.device_of(linear.name))
+        for op, modules in self._layer_modules.items():
+            modules.to(self.device_of(op.name))
         self.tables: dict[Embedding, Tensor] = {}
         for table in (graph.position_table, graph.token_type_table):
             if table and (values := read_table(checkpoint, table)) is not None:
                 self.tables[table] = to_torch(values).to(self._home, dtype)
-        self.norms = {
-            norm: torch.from_numpy(read_norm(checkpoint, norm)).to(self.device_of(norm.name), dtype)
-            for norm in graph.norms
+        self.norms: dict[Norm, Tensor] = {}
+        for norm, values in read_norms(checkpoint, graph).items():
+            # With an offset, 16 bits would lose most of what the stored weight says.
+            own_type = torch.float32 if norm.offset else dtype
+            self.norms[norm] = torch.from_numpy(values).to(self.device_of(norm.name), own_type)
+        self.sinks = {
+            op: torch.from_numpy(values).to(self.layer_devices[op.layer])
+            for op, values in read_sinks(checkpoint, graph).items()
         }
         self.frequencies = {
-            (op.rotary, device): torch.from_numpy(op.rotary.frequencies).to(device)
+            (op.rotary, device): torch.from_numpy(op.rotary.all_frequencies).to(device)
             for op, device in zip(graph.ops(Attention), self.layer_devices, strict=True)
             if op.rotary
         }
@@ -78,7 +85,7 @@ class TorchWeights:
 
     @property
     def modules(self) -> nn.Module:
-        return nn.ModuleList([self.embedding, self.head, *self.linears.values()])
+        return nn.ModuleList([self.embedding, self.head, *self._layer_modules.values()])
 
     def device_of(self, name: str) -> torch.device:
         layer = _layer_of(name)
@@ -94,9 +101,19 @@ class TorchWeights:
             return embedding, embedding
         return embedding, self._load(weights[-1:], is_table=True)
 
-    def _load(self, stack: Sequence[LinearWeight], is_table: bool = False) -> nn.Module:
+    def _load_linear(self, linear: Linear) -> nn.ModuleList:
+        own_stacks = stacks(read_linear(self._context.checkpoint, linear))
+        return nn.ModuleList(self._load(s, keeps_floats=linear.keeps_floats) for s in own_stacks)
+
+    def _load_experts(self, op: Experts) -> nn.ModuleList:
+        experts = read_expert_stacks(self._context.checkpoint, op)
+        return nn.ModuleList(nn.ModuleList(map(self._load, expert)) for expert in experts)
+
+    def _load(
+        self, stack: Sequence[LinearWeight], is_table: bool = False, keeps_floats: bool = False
+    ) -> nn.Module:
         floats = [weight for weight in stack if isinstance(weight, Dense)]
-        if floats and self._context.config.quantize == "none":
+        if floats and (keeps_floats or self._context.config.quantize == "none"):
             return self._load_floats(floats)
         widths = [weight.outputs for weight in stack]
         matrix = self._packer.pack(stack, is_table)
@@ -111,8 +128,8 @@ class TorchWeights:
     def _place_layers(self, devices: Devices) -> list[torch.device]:
         sizes: dict[int | None, int] = defaultdict(int)
         sizes[None] = buffer_bytes(nn.ModuleList([self.embedding, self.head]))
-        for linear, modules in self.linears.items():
-            sizes[_layer_of(linear.name)] += buffer_bytes(modules)
+        for op, modules in self._layer_modules.items():
+            sizes[_layer_of(op.name)] += buffer_bytes(modules)
         rest = sizes.pop(None)
         return devices.place(list(sizes.values()), rest, self._context.config.gpu_split)
 

@@ -75,11 +75,14 @@ def attend(
     head_dim: int,
     group: int,  # query heads that share this KV head
     position: int,  # of the first token; the others follow it
+    ends: NDArray[np.int32],  # [tokens], ascending: each sees the positions before its end
     window: int,
+    cap: float,  # of a score's size, or 0
+    sinks: NDArray[np.float32],  # [group], or empty
     scores: NDArray[np.float32],  # scratch [tokens * group, context]
 ) -> None:
     rows = len(queries)
-    end = position + rows // group
+    end = ends[-1]
     first_page = max(0, position + 1 - window) // PAGE
     end_page = (end + PAGE - 1) // PAGE
     zeros = (address(_ZEROS), 0)
@@ -91,8 +94,12 @@ def attend(
             _times_keys(pages, page, min(_ROWS, rows - row), x, head_dim, zeros, y)
 
     for row in range(rows):
-        seen = position + row // group + 1
-        _softmax(scores[row], first_page * PAGE, max(0, seen - window), seen, end_page * PAGE)
+        token, head = divmod(row, group)
+        if cap:
+            _soft_cap(scores[row], first_page * PAGE, end_page * PAGE, cap)
+        oldest = max(0, position + token + 1 - window)
+        sink = sinks[head] if len(sinks) else np.float32(-np.inf)
+        _softmax(scores[row], first_page * PAGE, oldest, ends[token], end_page * PAGE, sink)
 
     for page in range(first_page, end_page, SPAN):
         depth = min(SPAN * PAGE, end - page * PAGE)  # beyond lie another request's leftovers
@@ -130,13 +137,23 @@ def _times_values(
 
 
 @routine
-def _softmax(row: NDArray[np.float32], start: int, first: int, end: int, stop: int) -> None:
-    """Softmax of row[first:end]. The rest of row[start:stop] becomes 0, and so changes no sum."""
+def _soft_cap(row: NDArray[np.float32], start: int, stop: int, cap: float) -> None:
+    """x becomes cap * tanh(x / cap)."""
+    for i in range(start, stop, LANES):
+        grown = v.exp(v.load(row, i) * v.splat(2 / cap))
+        v.store(row, i, v.splat(cap) * ((grown - v.splat(1)) / (grown + v.splat(1))))
+
+
+@routine
+def _softmax(
+    row: NDArray[np.float32], start: int, first: int, end: int, stop: int, sink: float
+) -> None:
+    """Softmax of row[first:end] and `sink`. The rest of row[start:stop] becomes 0."""
     for i in range(start, first):
         row[i] = -np.inf
     for i in range(end, stop):
         row[i] = -np.inf
-    top = v.splat(-np.inf)
+    top = v.splat(sink)
     for i in range(start, stop, LANES):
         top = v.maximum(top, v.load(row, i))
     top = v.splat(v.lane_max(top))
@@ -145,6 +162,7 @@ def _softmax(row: NDArray[np.float32], start: int, first: int, end: int, stop: i
         weight = v.exp(v.load(row, i) - top)
         v.store(row, i, weight)
         total = total + weight
-    inverse = v.splat(np.float32(1) / v.lane_sum(total))
+    sunk = v.lane_max(v.exp(v.splat(sink) - top))
+    inverse = v.splat(np.float32(1) / (v.lane_sum(total) + sunk))
     for i in range(start, stop, LANES):
         v.store(row, i, v.load(row, i) * inverse)

@@ -18,11 +18,13 @@ class Step(NamedTuple):
     """A batch, as the kernels take it. Each row is one token."""
 
     positions: Ints  # [rows]
+    ends: Ints  # [rows]: each sees the positions before its end
     sequences: Ints  # [rows], an index into `tables`
     tables: Ints  # [sequences, blocks]
     runs: Ints  # [runs, 2]: first row and row count of neighbouring tokens that attend together
     logit_rows: Ints
     row_starts: Ints  # [sequences + 1]
+    long_ropes: Ints  # [sequences]: 1 for those that take RoPE's frequencies for a long context
 
 
 class Cache(NamedTuple):
@@ -55,7 +57,9 @@ def paged_attention(
         for row in range(worker[START], worker[STOP]):
             qkv = values[row]
             write(worker, cache, step, layer, row, qkv[key_start:], qkv[value_start:])
-    attend(worker, cache, step, layer, values, (0, value_start + kv_width), scale, window)
+    columns = 0, value_start + kv_width
+    no_sinks = values[0][:0]
+    attend(worker, cache, step, layer, values, columns, scale, window, 0.0, no_sinks)
 
 
 @routine
@@ -81,6 +85,8 @@ def attend(
     columns: tuple[int, int],  # of `values`: where the queries are, and where the result goes
     scale: float,
     window: int,
+    cap: float,
+    sinks: Floats,  # [heads], or empty
 ) -> None:
     kv_heads = cache.pages.shape[2]
     size = cache.head_dim
@@ -94,10 +100,14 @@ def attend(
             for i in range(len(queries)):
                 query = values[first + i // group][columns[0] + (head * group + i % group) * size :]
                 rowwise.scaled_copy(query, scale, size, queries[i])
-            last = step.positions[first + step.runs[run, 1] - 1]
-            table = step.tables[step.sequences[first]][: last // PAGE + 1]
+            ends = step.ends[first:][: step.runs[run, 1]]
+            table = step.tables[step.sequences[first]][: (ends[-1] - 1) // PAGE + 1]
             pages = attention.locate(cache.pages, table, layer, head, cache.starts[worker[THREAD]])
-            attention.attend(pages, queries, size, group, step.positions[first], window, scores)
+            position = step.positions[first]
+            own_sinks = sinks[head * group :]
+            attention.attend(
+                pages, queries, size, group, position, ends, window, cap, own_sinks, scores
+            )
             for i in range(len(queries)):
                 result = values[first + i // group][
                     columns[1] + (head * group + i % group) * size :

@@ -2,17 +2,17 @@
 
 Starting the threads takes longer than many an op, so a step starts them once. And since a model is
 only data here, one compiled kernel serves every family.
-
-Each token has a row of `Scratch.values`, and an instruction's operands are columns of that row.
 """
 
-from enum import IntEnum
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import bidirectional, paged, rowwise
+from serve_app.kernels.cpu import bidirectional, experts, paged, rowwise
+from serve_app.kernels.cpu.experts import END, EXPERT, FIRST, Routing
+from serve_app.kernels.cpu.instructions import NONE, Opcode
 from serve_app.kernels.cpu.jit import inlined, kernel, routine
 from serve_app.kernels.cpu.linear import multiply, pack_input, rows_at
 from serve_app.kernels.cpu.paged import Cache, Step
@@ -21,57 +21,7 @@ from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
-NONE = -1
 LINEAR_TIME, ATTENTION_TIME, ROWWISE_TIME = range(3)
-
-
-class Opcode(IntEnum):
-    """What an instruction does. Those before `ATTEND` work on each row alone."""
-
-    PACK = 0  # nothing but the packing, which any of these can do: see `Instruction.matrix`
-    GATHER = 1  # output = input of the rows that need logits, which thereby move to the front
-    # total = residual + scale * input, if there is a residual; output = the norm of that
-    RMS_NORM = 2
-    LAYER_NORM = 3  # its bias follows its weight
-    SWIGLU = 4
-    GELU = 5
-    GELU_TANH = 6
-    ANGLES = 7  # output = RoPE's cosines and sines, times scale
-    CACHE_KV = 8  # norm and rotate the queries and keys in input, and cache keys and values
-    ATTEND = 9
-    MULTIPLY = 10  # output = the packed rows times a matrix
-    ADAPT = 11  # output += input times each row's LoRA pair
-    LOGITS = 12  # as MULTIPLY, but into the result
-    ATTEND_ALL = 13  # an encoder's attention, to the keys and values beside the queries in input
-
-
-class Instruction(NamedTuple):
-    """One stage of the kernel."""
-
-    opcode: int
-    gathered: int = False  # it works only on the rows that need logits
-    # Columns:
-    input: int = NONE
-    output: int = NONE
-    residual: int = NONE
-    total: int = NONE
-    angles: int = NONE
-    keys: int = NONE
-    values: int = NONE
-    # Places in `Program`'s arrays:
-    matrix: int = NONE  # for one that works by rows: pack its output as this matrix's input
-    lora: int = NONE
-    weight: int = NONE  # a norm's, or RoPE's frequencies
-    key_weight: int = NONE  # of the keys' norm, where `weight` is that of the queries'
-    # Numbers:
-    width: int = 0
-    layer: int = 0
-    window: int = 0
-    scale: float = 1.0
-    epsilon: float = 0.0
-
-
-INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
 
 
 class Program(NamedTuple):
@@ -79,7 +29,7 @@ class Program(NamedTuple):
 
     instructions: NDArray[np.void]
     matrices: NDArray[np.void]  # descriptors
-    constants: Floats  # the norms' weights and RoPE's frequencies, end to end
+    constants: Floats  # the norms' weights, the sinks and RoPE's frequencies, end to end
     adapters: NDArray[np.void]  # [linear ops, adapters, 2] descriptors of LoRA's A and B
 
 
@@ -90,6 +40,7 @@ class Scratch(NamedTuple):
     packed: Floats  # [rows, widest input]: the input of the next product
     low_rank: Floats  # [rows, highest rank]
     heads: Floats  # [threads, room for one head of one sequence], for `ATTEND_ALL`
+    routing: Routing
     nanoseconds: NDArray[np.int64]  # by kind of work, summed over all steps
 
 
@@ -107,19 +58,31 @@ def run_program(
     for index in range(len(program.instructions)):
         op = program.instructions[index]
         rows = len(step.logit_rows) if op.gathered else len(step.positions)
+        if op.by_choice:
+            rows *= op.top_k
         if op.opcode < Opcode.ATTEND.value:
             while claim(worker, rows):
                 _run_on_rows(worker, op, program, step, scratch, cache)
             work = ROWWISE_TIME
         elif op.opcode == Opcode.ATTEND.value:
             columns = op.input, op.output
-            paged.attend(worker, cache, step, op.layer, values, columns, op.scale, op.window)
+            sinks = program.constants[op.weight :][: op.width]
+            paged.attend(
+                worker, cache, step, op.layer, values, columns, op.scale, op.window, op.cap, sinks
+            )
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ATTEND_ALL.value:
             _attend_all(worker, op, step.row_starts, scratch, cache.heads)
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ADAPT.value:
             _adapt(worker, op, program.adapters[op.lora], scratch, adapters[op.gathered], rows)
+            work = LINEAR_TIME
+        elif op.opcode == Opcode.SORT.value:
+            while claim(worker, 1):
+                experts.sort(scratch.routing, rows)
+            work = ROWWISE_TIME
+        elif op.by_choice:
+            _multiply_by_experts(worker, op, program.matrices, scratch, rows)
             work = LINEAR_TIME
         else:
             is_last = op.opcode == Opcode.LOGITS.value
@@ -147,6 +110,8 @@ def _run_on_row(
     x = values[op.input :]
     out = values[op.output :]
     weight = program.constants[op.weight :][: op.width]
+    routing = scratch.routing
+    choices = slice(row * op.top_k, (row + 1) * op.top_k)
     if op.residual != NONE:
         rowwise.add(values[op.residual :], x, op.scale, op.width, values[op.total :])
         x = values[op.total :]
@@ -156,6 +121,10 @@ def _run_on_row(
         rowwise.layer_norm(x, weight, program.constants[op.weight + op.width :], op.epsilon, out)
     elif op.opcode == Opcode.SWIGLU.value:
         rowwise.swiglu(x, op.width, out)
+    elif op.opcode == Opcode.CLAMPED_SWIGLU.value:
+        rowwise.clamped_swiglu(x, op.width, op.cap, out)
+    elif op.opcode == Opcode.GEGLU.value:
+        rowwise.geglu(x, op.width, out)
     elif op.opcode == Opcode.GELU.value:
         rowwise.gelu(x, op.width, out)
     elif op.opcode == Opcode.GELU_TANH.value:
@@ -164,13 +133,27 @@ def _run_on_row(
         keys = values[op.keys :]
         _norm_and_rotate(op, program.constants, op.weight, values, x, cache.heads)
         _norm_and_rotate(op, program.constants, op.key_weight, values, keys, cache.pages.shape[2])
+        if op.period:
+            growth = 1 + op.scale * math.log(1 + step.positions[row] // op.period)
+            rowwise.scaled_copy(x, growth, cache.heads * op.width, x)
         paged.write(worker, cache, step, op.layer, row, keys, values[op.values :])
     elif op.opcode == Opcode.ANGLES.value:
-        rowwise.rotary_angles(step.positions[row], weight, op.scale, out)
+        first = op.weight + step.long_ropes[step.sequences[row]] * op.pairs
+        frequencies = program.constants[first:][: op.pairs]
+        rowwise.rotary_angles(step.positions[row], frequencies, op.scale, out)
     elif op.opcode == Opcode.GATHER.value:
         rowwise.copy(scratch.values[step.logit_rows[row]][op.input :], op.width, out)
+    elif op.opcode == Opcode.CHOOSE.value:
+        shares = routing.shares[choices]
+        experts.choose(x[: op.width], op.normalized, routing.experts[choices], shares)
+    elif op.opcode == Opcode.SPREAD.value:
+        rowwise.copy(scratch.values[routing.sources[row] // op.top_k][op.input :], op.width, out)
+    elif op.opcode == Opcode.COMBINE.value:
+        shares = routing.shares[choices]
+        experts.combine(scratch.values, op.input, routing.places[choices], shares, op.width, out)
     if op.matrix != NONE:
-        pack_input(program.matrices[op.matrix], out, scratch.packed[row])
+        expert = routing.experts[routing.sources[row]] if op.by_choice else 0
+        pack_input(program.matrices[op.matrix + expert], out, scratch.packed[row])
 
 
 @routine
@@ -182,7 +165,7 @@ def _norm_and_rotate(
         if weight != NONE:
             rowwise.rms_norm(vector, constants[weight:][: op.width], op.epsilon, vector)
         if op.angles != NONE:
-            rowwise.rotate(vector, values[op.angles :], op.width // 2)
+            rowwise.rotate(vector, values[op.angles :], op.pairs)
 
 
 @inlined
@@ -194,6 +177,22 @@ def _attend_all(worker: Worker, op: Any, row_starts: Ints, scratch: Scratch, hea
             at = head * op.width
             columns = op.input + at, op.keys + at, op.values + at, op.output + at
             bidirectional.attend(rows, columns, op.width, op.scale, scratch.heads[worker[THREAD]])
+
+
+@inlined
+def _multiply_by_experts(
+    worker: Worker, op: Any, matrices: NDArray[np.void], scratch: Scratch, choices: int
+) -> None:
+    """As many stages as there could be groups, of which the last may be empty.
+
+    A late thread reads a later layer's groups here, and must still count the same stages.
+    """
+    packed = rows_at(scratch.packed, 0)
+    out = rows_at(scratch.values, op.output)
+    for index in range(min(choices, op.width)):
+        group = scratch.routing.groups[index]
+        matrix = matrices[op.matrix + group[EXPERT]]
+        multiply(worker, matrix, packed, out, np.int64(group[FIRST]), np.int64(group[END]), False)
 
 
 @inlined

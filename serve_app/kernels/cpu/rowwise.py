@@ -11,6 +11,7 @@ from serve_app.kernels.cpu.jit import routine
 
 Row = NDArray[np.float32]
 
+_QUICK_GELU_SLOPE = 1.702
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 # Abramowitz and Stegun's formula 7.1.26 gives erfc to within 1.5e-7. The highest power comes first.
 _ERFC_P = 0.3275911
@@ -106,6 +107,24 @@ def swiglu(both: Row, size: int, out: Row) -> None:
     for i in range(0, size, LANES):
         gate = v.load(both, i)
         v.store(out, i, gate / (v.splat(1) + v.exp(v.splat(0) - gate)) * v.load(both, size + i))
+
+
+@routine
+def clamped_swiglu(both: Row, size: int, limit: float, out: Row) -> None:
+    """gpt-oss's: the gate is at most `limit`, and the other half is within it and then gains 1."""
+    for i in range(0, size, LANES):
+        gate = v.minimum(v.splat(limit), v.load(both, i))
+        up = v.maximum(v.splat(-limit), v.minimum(v.splat(limit), v.load(both, size + i)))
+        opened = gate / (v.splat(1) + v.exp(v.splat(-_QUICK_GELU_SLOPE) * gate))
+        v.store(out, i, opened * (up + v.splat(1)))
+
+
+@routine
+def geglu(both: Row, size: int, out: Row) -> None:
+    """out[:size] = gelu_tanh(both[:size]) * both[size:]"""
+    gelu_tanh(both, size, out)
+    for i in range(0, size, LANES):
+        v.store(out, i, v.load(out, i) * v.load(both, size + i))
 
 
 @routine

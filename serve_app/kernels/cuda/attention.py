@@ -27,7 +27,15 @@ def write_kv(cache: Tensor, key: Tensor, value: Tensor, layout: Layout) -> None:
         )  # fmt: skip
 
 
-def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int) -> Tensor:
+def attend(
+    query: Tensor,
+    cache: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int,
+    cap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     tokens, heads, dim = query.shape
     block, kv_heads = cache.shape[2:4]
     runs = len(layout.runs)
@@ -44,11 +52,11 @@ def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: i
             layout.positions, layout.sequences, layout.tables, layout.runs, layout.lengths,
             *query.stride(), layout.tables.stride(0), scale, window,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=block, WIDTH=width, ROWS=rows,
-            TILE=32,
+            TILE=32, CAP=cap,
         )  # fmt: skip
         _merge_parts[(triton.cdiv(tokens * heads, _VECTORS),)](
-            sums, peaks, totals, out, tokens * heads, parts,
-            DIM=dim, WIDTH=width, MAX_PARTS=_MAX_PARTS, VECTORS=_VECTORS, num_warps=8,
+            sums, peaks, totals, sinks, out, tokens * heads, parts,
+            HEADS=heads, DIM=dim, WIDTH=width, MAX_PARTS=_MAX_PARTS, VECTORS=_VECTORS, num_warps=8,
         )  # fmt: skip
     return out
 
@@ -78,7 +86,7 @@ def _attend_to_part(
     query, keys, values, sums, peaks, totals, positions, sequences, tables, runs, lengths,
     token_stride, head_stride, dim_stride, table_stride, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0)
     kv_head = tl.program_id(1)
@@ -124,6 +132,8 @@ def _attend_to_part(
         distance = position[:, None] - seen[None, :]
         visible = (distance >= 0) & (distance < window) & (seen < high)[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if CAP:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp(peak - new_peak)
@@ -141,7 +151,7 @@ def _attend_to_part(
 
 @triton.jit(do_not_specialize=["count", "parts"])
 def _merge_parts(
-    sums, peaks, totals, out, count, parts,
+    sums, peaks, totals, sinks, out, count, parts, HEADS: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, MAX_PARTS: tl.constexpr, VECTORS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
@@ -151,9 +161,15 @@ def _merge_parts(
     result = tl.minimum(vector, count - 1) * parts + part
     real = part < parts
     peak = tl.load(peaks + result, real, float("-inf"))
-    share = tl.exp(peak - tl.max(peak, 1)[:, None])
-    total = tl.sum(share * tl.load(totals + result, real, 0.0), 1)
+    top = tl.max(peak, 1)[:, None]
+    if sinks is not None:
+        sink = tl.load(sinks + vector % HEADS)
+        top = tl.maximum(top, sink)
+    share = tl.exp(peak - top)
+    total = tl.sum(share * tl.load(totals + result, real, 0.0), 1)[:, None]
+    if sinks is not None:
+        total += tl.exp(sink - top)
     wanted = real[:, :, None] & (dims < DIM)[None, None, :]
     weighted = tl.load(sums + result[:, :, None] * DIM + dims[None, None, :], wanted, 0.0)
-    merged = (tl.sum(weighted * share[:, :, None], 1) / total[:, None]).to(out.dtype.element_ty)
+    merged = (tl.sum(weighted * share[:, :, None], 1) / total).to(out.dtype.element_ty)
     tl.store(out + vector * DIM + dims[None, :], merged, (vector < count) & (dims < DIM)[None, :])

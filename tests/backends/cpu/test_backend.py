@@ -9,6 +9,7 @@ import transformers
 
 from benchmarks import quality
 from serve_app.errors import SetupError
+from tests.support.families import LAYOUTS
 from tests.support.models import (
     engine_for,
     finish,
@@ -23,6 +24,7 @@ SHAPES = {
     "odd sizes": {"hidden_size": 60, "intermediate_size": 77, "head_dim": 20},
     "mistral": {"family": "mistral", "sliding_window": 21},
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2},
+    **{name: {"family": name, **LAYOUTS[name]} for name in ("gemma2", "gpt_oss", "qwen3_moe")},
 }
 
 

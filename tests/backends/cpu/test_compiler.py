@@ -4,7 +4,7 @@ import numpy as np
 from numba.core import event
 
 from serve_app.engine.batch import Batch, Chunk
-from serve_app.kernels.cpu.program import Opcode
+from serve_app.kernels.cpu.instructions import Opcode
 from serve_app.models import registry
 from serve_app.models.llama import Llama
 from serve_app.models.ops import Activation
@@ -21,9 +21,9 @@ class ParallelResidual(Llama):
         x, residual = ops.embed(self.embedding), None
         for layer in self.layers:
             normed, residual = ops.add_norm(x, residual, layer.input_norm)
-            gate_up = ops.linear(normed, layer.gate_up_proj)
+            gate_up = ops.linear(normed, layer.mlp.gate_up_proj)
             attended = ops.attention(ops.linear(normed, layer.qkv_proj), layer.attention)
-            mlp = ops.linear(ops.activate(gate_up, Activation.SWIGLU), layer.down_proj)
+            mlp = ops.linear(ops.activate(gate_up, Activation.SWIGLU), layer.mlp.down_proj)
             x = ops.linear(attended, layer.o_proj)
             _, residual = ops.add_norm(mlp, residual, layer.post_attention_norm)
         return ops.add_norm(x, residual, self.norm)[0]
