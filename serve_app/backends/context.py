@@ -40,8 +40,9 @@ class LoadContext:
         return self.config.max_step_tokens * (1 if spec.causal else _ENCODER_STEP_FACTOR)
 
     def max_rows(self, spec: CacheSpec) -> int:
-        """The most tokens in a step. An encoder's oldest text goes whole, beside the budget."""
-        return self.max_step_tokens(spec) + (0 if spec.causal else self.card.max_context)
+        """The most tokens in a step. An encoder's oldest text, or a picture, goes whole."""
+        picture = spec.images.joint_tokens if spec.images else 0
+        return self.max_step_tokens(spec) + (picture if spec.causal else self.card.max_context)
 
     def host_block_count(self, block_bytes: int, context_blocks: int) -> int:
         """For a KV cache in main memory."""

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.engine.pictures import Picture
 from serve_app.types import Job
 
 Ints = NDArray[np.int32]
@@ -27,6 +28,16 @@ class Chunk:
     job: Job
     sequence_id: int = 0
     long_rope: bool = False  # its sequence has outgrown the cache's `short_context`
+    pictures: Sequence[Picture] = ()  # those that it has tokens of
+
+
+class PictureRows(NamedTuple):
+    """The tokens that a batch has of one picture."""
+
+    picture: Picture
+    sequence: int  # an index into the batch's arrays
+    rows: NDArray[np.intp]
+    vectors: NDArray[np.intp]  # which of the picture's belong in those rows
 
 
 @dataclass(frozen=True)
@@ -42,10 +53,12 @@ class Batch:
     adapters: Ints  # [sequences]: an index into the runner's `adapter_names`, or NO_ADAPTER
     second_segments: Ints  # [sequences]: the position from which the token type is 1
     long_ropes: Ints  # [sequences]: 1 for those with `Chunk.long_rope`, else 0
+    pictures: Sequence[PictureRows]
     # Only a runner that keeps a cache of its own for each sequence reads the rest.
     sequence_ids: NDArray[np.int64]  # [sequences]
     prompt_lengths: Ints  # [sequences]
     media: Sequence[Mapping[str, NDArray[Any]]]  # [sequences]: a processor's arrays for images
+    image_vectors: NDArray[np.float32] | None = None  # for `image_rows`; the vision tower adds them
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk], adapter_names: Sequence[str] = ()) -> Self:
@@ -53,8 +66,13 @@ class Batch:
         positions: list[int] = []
         row_sequences: list[int] = []
         logit_rows: list[int] = []
+        pictures: list[PictureRows] = []
         block_tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
         for index, chunk in enumerate(chunks):
+            for picture in chunk.pictures:
+                offsets = picture.positions - chunk.start
+                inside = np.flatnonzero((offsets >= 0) & (offsets < len(chunk.tokens)))
+                pictures.append(PictureRows(picture, index, len(tokens) + offsets[inside], inside))
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
             row_sequences += [index] * len(chunk.tokens)
@@ -74,6 +92,7 @@ class Batch:
                 [j.inputs[0].second_segment if j.inputs else _NEVER for j in jobs]
             ),
             long_ropes=_ints([chunk.long_rope for chunk in chunks]),
+            pictures=pictures,
             sequence_ids=np.array([chunk.sequence_id for chunk in chunks], np.int64),
             prompt_lengths=_ints([len(job.prompt) for job in jobs]),
             media=[job.media for job in jobs],
@@ -96,6 +115,19 @@ class Batch:
     def lengths(self) -> Ints:
         """Each sequence's, with this step's tokens."""
         return self.positions[self.row_starts[1:] - 1] + 1
+
+    @property
+    def image_rows(self) -> NDArray[np.intp]:
+        return np.concatenate([part.rows for part in self.pictures])
+
+    @property
+    def ends(self) -> Ints:
+        """Each row sees the positions before its end."""
+        ends = self.positions + 1
+        for part in self.pictures:
+            if part.picture.is_joint:
+                ends[part.rows] = part.picture.end
+        return ends
 
     def rows_by_adapter(self) -> dict[int, NDArray[np.intp]]:
         used = set(self.adapters.tolist()) - {NO_ADAPTER}

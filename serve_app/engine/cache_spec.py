@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple, Self
 
 from serve_app.arithmetic import ceil_div
+from serve_app.engine.pictures import ImageLayout
 
 BLOCK_SIZE = 16
 NO_WINDOW = 2**30
@@ -39,6 +40,7 @@ class CacheSpec:
     causal: bool = True  # else tokens see later ones too, and a step must have its prompts whole
     # With LongRoPE, all keys of a sequence change once it has more tokens than this.
     short_context: int | None = None
+    images: ImageLayout | None = None  # if their vectors take the place of tokens' embeddings
 
     @classmethod
     def of_encoder(cls, shape: AttentionShape) -> Self:

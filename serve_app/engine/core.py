@@ -64,7 +64,10 @@ class Engine:
         elif sequence.is_full and not sequence.has_prompt_to_score:
             sequence.progress.finish_reason = "length"
         else:
-            self.scheduler.add(sequence)
+            try:
+                self.scheduler.add(sequence)
+            except RequestError as error:
+                sequence.progress.error = error
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
@@ -221,6 +224,7 @@ class Engine:
     def _back_off(self, tokens: int) -> None:
         """Preempt, and halve the next steps. What fails alone, in its least step, is not served."""
         running = self.scheduler.running
+        tokens = min(tokens, self._token_limit)  # a picture may have stretched the step
         cannot_shrink = tokens == 1 or not self.runner.cache_spec.causal
         if cannot_shrink and len(running) == 1:
             self._fail(running[0], "The model ran out of memory.")

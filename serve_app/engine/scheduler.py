@@ -38,6 +38,10 @@ class Scheduler:
         self._ids = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
+        """Raises RequestError if its images do not fit its prompt."""
+        images = self._runner.cache_spec.images
+        if images and sequence.job.media:
+            sequence.pictures = images.pictures(sequence.job)
         sequence.id = next(self._ids)
         self.waiting.append(sequence)
 
@@ -139,8 +143,9 @@ class Scheduler:
             else:
                 prompts.remove(sequence)
             given = counts.get(sequence, 0)
-            count = min(room, _longest_chunk(sequence) - given)
+            count = max(0, min(room, _longest_chunk(sequence) - given))
             if count:
+                count += _rest_of_picture(sequence, given + count)
                 counts[sequence] = given + count
             budget -= count
             if _is_long(sequence):
@@ -232,6 +237,12 @@ def _longest_chunk(sequence: Sequence) -> int:
     return min(sequence.num_pending_tokens, without_logits + _MAX_SCORED_ROWS)
 
 
+def _rest_of_picture(sequence: Sequence, count: int) -> int:
+    """The tokens that must join the next `count`, even beyond the budget, since those see them."""
+    end = sequence.num_computed_tokens + count
+    return sum(picture.end - end for picture in sequence.pictures_in(end, end) if picture.is_joint)
+
+
 def _next_chunk(sequence: Sequence, count: int) -> Chunk:
     start = sequence.num_computed_tokens
     end = start + count
@@ -243,4 +254,5 @@ def _next_chunk(sequence: Sequence, count: int) -> Chunk:
         job=sequence.job,
         sequence_id=sequence.id,
         long_rope=sequence.long_rope,
+        pictures=sequence.pictures_in(start, end),
     )

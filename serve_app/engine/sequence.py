@@ -5,6 +5,7 @@ import hashlib
 from array import array
 from typing import TYPE_CHECKING
 
+from serve_app.engine.pictures import Picture
 from serve_app.types import Job, Progress
 
 if TYPE_CHECKING:  # the engine also runs where llguidance is not installed
@@ -33,6 +34,7 @@ class Sequence:
         # The first position whose logits are still needed.
         self.next_logits_position = 0 if scores_prompt else len(self.tokens) - 1
         self.progress = Progress()  # not yet reported
+        self.pictures: list[Picture] = []  # set by the scheduler
         self.long_rope = False  # see `CacheSpec.short_context`
         self._digests: list[bytes] = []
         self._salt = repr((job.adapter, job.tenant)).encode()
@@ -60,13 +62,17 @@ class Sequence:
         return self.next_logits_position < len(self.tokens) - 1
 
     def digest(self, index: int, block_size: int) -> bytes:
-        """Names the tokens up to the end of block `index`."""
+        """Names the tokens and the pictures up to the end of block `index`."""
         while len(self._digests) <= index:
             start = len(self._digests) * block_size
             before = self._digests[-1] if self._digests else self._salt
             block = self.tokens[start : start + block_size].tobytes()
-            self._digests.append(hashlib.sha256(before + block).digest())
+            seen = b"".join(p.digest for p in self.pictures_in(start, start + block_size))
+            self._digests.append(hashlib.sha256(before + block + seen).digest())
         return self._digests[index]
+
+    def pictures_in(self, start: int, end: int) -> list[Picture]:
+        return [picture for picture in self.pictures if picture.start < end and start < picture.end]
 
     def switch_to_long_rope(self) -> None:
         """From now on its blocks differ from those of a shorter sequence with the same tokens."""

@@ -30,6 +30,10 @@ class Layout(NamedTuple):
     lengths: Tensor | None = None  # [sequences]
     token_types: Tensor | None = None  # [tokens]
     long_ropes: Tensor | None = None  # [tokens]: 1 where LongRoPE's long frequencies apply
+    # Only for a step with images:
+    ends: Tensor | None = None  # [tokens]: each sees the positions before its end, later ones too
+    image_rows: Tensor | None = None
+    image_vectors: Tensor | None = None  # floats, in place of those tokens' embeddings
 
 
 class PackedWeight(NamedTuple):
@@ -62,17 +66,20 @@ def attend(
 ) -> Tensor:
     """Each token attends to itself and the `window - 1` positions before it.
 
-    With the layout's `lengths`, it attends to its whole sequence.
+    With the layout's `lengths`, it attends to its whole sequence, and with its `ends` up to those.
     """
     results = []
+    first = 0
     parts = torch.split(query, [count for _, count in layout.spans])
     for table, (start, count), queries in zip(layout.tables, layout.spans, parts, strict=True):
         end = start + count
         blocks = table[: ceil_div(end, cache.shape[2])]
         keys, values = cache[:, blocks].flatten(1, 2)[:, :end].transpose(1, 2)
         positions = torch.arange(end, device=query.device)
-        distance = positions[start:, None] - positions
-        visible = (distance >= 0) & (distance < window) if layout.lengths is None else None
+        ends = positions[start:] + 1 if layout.ends is None else layout.ends[first : first + count]
+        first += count
+        is_near = positions[start:, None] - positions < window
+        visible = (positions < ends[:, None]) & is_near if layout.lengths is None else None
         operands = queries.transpose(0, 1), keys, values, visible
         if cap or sinks is not None:
             result = _attend_stepwise(*operands, scale, cap, sinks)

@@ -15,6 +15,7 @@ from serve_app.models.ops import (
     Linear,
     Norm,
 )
+from serve_app.models.vision import WithImages
 
 Op: TypeAlias = Embedding | Norm | Linear | Attention | Activation | Experts | Head
 Kind = TypeVar("Kind", bound=Op)
@@ -49,6 +50,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.position_table: Embedding | None = None
         self.token_type_table: Embedding | None = None
+        self.images = family.images if isinstance(family, WithImages) else None
         self.hidden = family.forward(self)
         if generates:
             family.logits(self, self.hidden)
@@ -88,7 +90,9 @@ class Graph:
             return CacheSpec.of_encoder(layers[0].shape)
         spec = CacheSpec.paged((op.shape, op.window) for op in layers)
         rotary = layers[0].rotary
-        return replace(spec, short_context=rotary.short_context if rotary else None)
+        return replace(
+            spec, short_context=rotary.short_context if rotary else None, images=self.images
+        )
 
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Value:
         return self._add(embedding, (), (embedding.width,), scale)

@@ -19,6 +19,7 @@ from serve_app.models.qwen2 import Qwen2
 from serve_app.models.qwen3 import Qwen3
 from serve_app.models.qwen3_moe import Qwen3Moe
 from serve_app.models.smollm3 import SmolLM3
+from serve_app.models.vision import TOWERS, WithImages
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type`
     "llama": Llama,
@@ -46,19 +47,26 @@ _UPSTREAMED_CODE = ("modeling_phi3.Phi3ForCausalLM",)
 
 def family_for(config: Mapping[str, Any], generates: bool = True) -> Family:
     """Raises UnsupportedError for anything that the ops would not compute exactly."""
-    model_type = config.get("model_type")
-    if model_type not in FAMILIES:
-        raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {model_type!r}")
     own_code = config.get("auto_map") or {}
     if own_code and not str(own_code.get("AutoModelForCausalLM")).endswith(_UPSTREAMED_CODE):
         raise UnsupportedError("the checkpoint has model code of its own")
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
-        raise UnsupportedError("it is a decoder whose tokens see later ones")
+    tower = TOWERS.get(config.get("model_type", "")) if generates else None
     try:
-        family = FAMILIES[model_type](config)
+        family = _text_family(tower.text_config(config) if tower else config)
+        if tower:
+            family = WithImages(family, tower.layout(config))
     except KeyError as error:
         raise UnsupportedError(f"config.json lacks {error}") from None
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
         raise UnsupportedError(f"config.json has a value that makes no sense: {error}") from None
     Graph(family, generates)  # refuses sizes that an op cannot take
     return family
+
+
+def _text_family(config: Mapping[str, Any]) -> Family:
+    model_type = config.get("model_type")
+    if model_type not in FAMILIES:
+        raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {model_type!r}")
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        raise UnsupportedError("it is a decoder whose tokens see later ones")
+    return FAMILIES[model_type](config)

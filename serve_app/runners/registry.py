@@ -12,8 +12,8 @@ from serve_app.types import ModelTask
 logger = logging.getLogger(__name__)
 
 # Named, not imported, since they bring Numba or torch with them.
-FUSED = "serve_app.runners.native:FusedRunner"
-FUSED_GPU = "serve_app.runners.native:FusedGpuRunner"
+FUSED = "serve_app.runners.vision:FusedRunner"
+FUSED_GPU = "serve_app.runners.vision:FusedGpuRunner"
 PAGED = "serve_app.runners.hf.paged:PagedRunner"
 GENERIC = "serve_app.runners.hf.generic:GenericRunner"
 POOLING = "serve_app.runners.hf.pooling:PoolingRunner"

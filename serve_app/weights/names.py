@@ -5,7 +5,15 @@ They differ between versions of transformers, and between a base model and the o
 
 from collections.abc import Iterable
 
-_WRAPPERS = {"model", "language_model", "transformer", "vision_model", "bert", "roberta"}
+_WRAPPERS = {
+    "model",
+    "language_model",
+    "transformer",
+    "text_model",
+    "vision_model",
+    "bert",
+    "roberta",
+}
 _OLD_NAMES = {
     # Of the first BERTs' norms:
     "gamma": "weight",

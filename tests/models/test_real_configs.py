@@ -18,6 +18,7 @@ CONFIGS = Path(__file__).parents[3] / "shared" / "models" / "configs"
 OURS = [
     "Qwen--Qwen3-0.6B",
     "Qwen--Qwen3-30B-A3B",
+    "gemma3-27b",
     "llama32-1b",
     "mistral7b",
     "mistralai--Mixtral-8x7B-v0.1",

@@ -1,6 +1,7 @@
 """Tiny random vision chat models, with their processors."""
 
 import base64
+import copy
 import io
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 import transformers
 from PIL import Image
 
+from serve_app.types import Encoded
+from tests.support.families import LAYOUTS
 from tests.support.models import TINY, llama_style_tokenizer
 
 VISION = {
@@ -24,16 +27,45 @@ TEMPLATE = (
 )
 
 
+class ByHand:
+    """In place of a processor that needs torchvision: its image processor, and its tokens."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+
+    def save_pretrained(self, folder):
+        self.tokenizer.save_pretrained(folder)
+
+    def encode(self, parts):
+        images = [part for part in parts if not isinstance(part, str)]
+        media, texts = self.process(images) if images else ({}, [])
+        text = "".join(part if isinstance(part, str) else texts.pop(0) for part in parts)
+        tokens = self.tokenizer.encode(text)
+        return Encoded(tokens, media and media | self.by_token(np.array([tokens])))
+
+    def by_token(self, tokens):
+        return {}
+
+
+class PixtralByHand(ByHand):
+    def process(self, images):
+        media = transformers.PixtralImageProcessorPil(patch_size=2)(images, return_tensors="np")
+        grids = media["image_sizes"] // 2
+        return dict(media), ["<boi>".join(["<image>" * w] * h) + "<eoi>" for h, w in grids]
+
+
 def tiny_vision_model(folder, family):
     tokenizer = llama_style_tokenizer()
     names = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+    more = ["<global-img>", "<fake_token_around_image>", "<end_of_utterance>"]
+    tokenizer.add_tokens(more if family == "idefics3" else [], special_tokens=True)
     tokenizer = type(tokenizer)(
         tokenizer_object=tokenizer.backend_tokenizer,
         **tokenizer.special_tokens_map,
         pad_token="<unk>",
         extra_special_tokens=names,
     )
-    text = TINY | {"vocab_size": len(tokenizer), "head_dim": 16}
+    text = TINY | {"vocab_size": len(tokenizer), "head_dim": 16, "max_position_embeddings": 512}
     size = {"height": 32, "width": 32}
     if family == "llava":
         config = transformers.LlavaConfig(
@@ -49,18 +81,39 @@ def tiny_vision_model(folder, family):
             vision_feature_select_strategy="default",
             chat_template=TEMPLATE.replace("IMAGE", "<image>"),
         )
+    elif family == "idefics3":
+        config = transformers.Idefics3Config(
+            text_config=text | {"model_type": "llama"},
+            vision_config=VISION,
+            image_token_id=tokenizer.image_token_id,
+        )
+        edges = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+        processor = transformers.Idefics3Processor(
+            transformers.Idefics3ImageProcessorPil(**edges),
+            tokenizer,
+            image_seq_len=4,
+            chat_template=TEMPLATE.replace("IMAGE", "<image>"),
+        )
+    elif family == "mistral3":
+        config = transformers.Mistral3Config(
+            text_config=text | copy.deepcopy(LAYOUTS["ministral3"]) | {"model_type": "ministral3"},
+            vision_config=VISION | {"model_type": "pixtral", "patch_size": 1, "head_dim": 16},
+            image_token_index=tokenizer.image_token_id,
+            tie_word_embeddings=False,
+        )
+        processor = PixtralByHand(tokenizer)
     else:
         config = transformers.Gemma3Config(
-            text_config=text,
+            text_config=text | copy.deepcopy(LAYOUTS["gemma3_text"]),
             vision_config=VISION,
-            mm_tokens_per_image=4,
+            mm_tokens_per_image=16,
             tie_word_embeddings=False,
             **{f"{name}_index": getattr(tokenizer, f"{name}_id") for name in names},
         )
         processor = transformers.Gemma3Processor(
             transformers.Gemma3ImageProcessorPil(size=size),
             tokenizer,
-            image_seq_length=4,
+            image_seq_length=16,
             chat_template=TEMPLATE.replace("IMAGE", "<boi>"),
         )
     torch.manual_seed(0)
@@ -73,8 +126,8 @@ def tiny_vision_model(folder, family):
     return model, processor
 
 
-def picture(seed):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8))
+def picture(seed, size=(4, 5)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
 
 
 def encoded(image, format="PNG"):

@@ -64,9 +64,10 @@ class CpuBackend:
         self._logits = lazy_zeros((rows, self.weights.head.rows if graph.head else 2), np.float32)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
-        self._set(
-            self._token_column, self.weights.embedding.read(batch.tokens) * self._embedding_scale
-        )
+        embedded = self.weights.embedding.read(batch.tokens) * self._embedding_scale
+        if batch.pictures:
+            embedded[batch.image_rows, : self._embedding.width] = batch.image_vectors
+        self._set(self._token_column, embedded)
         if self.weights.positions is not None:
             positions = self.weights.positions[batch.positions].astype(np.float32, copy=False)
             if self.weights.token_types is not None:

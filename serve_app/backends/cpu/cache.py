@@ -48,7 +48,7 @@ class CpuCache:
     def step_for(self, batch: Batch) -> Step:
         return Step(
             positions=batch.positions,
-            ends=batch.positions + 1,
+            ends=batch.ends,
             sequences=batch.row_sequences,
             tables=batch.block_tables,
             runs=batch.runs(self._run_tokens),

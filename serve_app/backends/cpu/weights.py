@@ -10,11 +10,10 @@ from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.disk_cache import cached
 from serve_app.backends.cpu.packing import Packer, part_starts, stacks
 from serve_app.backends.experts import read_expert_stacks
-from serve_app.backends.parameters import read_norms, read_sinks
+from serve_app.backends.parameters import read_norms, read_sinks, read_tables
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
-    read_embedding_and_head,
     read_linear,
     read_table,
 )
@@ -83,8 +82,7 @@ def _pack(graph: Graph, context: LoadContext) -> list[Matrix]:
     packer = Packer(context)
     float_packer = Packer(replace(context, config=replace(context.config, quantize="none")))
     tables = [
-        packer.pack([weight], is_table=True)
-        for weight in read_embedding_and_head(context.checkpoint, graph)
+        packer.pack([weight], is_table=True) for weight in read_tables(context.checkpoint, graph)
     ]
     linears = [
         (float_packer if linear.keeps_floats else packer).pack(stack)

@@ -97,6 +97,12 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
     if spec.short_context:
         long_ropes = upload(batch.long_ropes[batch.row_sequences], np.int32, device)
         layout = layout._replace(long_ropes=long_ropes)
+    if batch.pictures:
+        layout = layout._replace(
+            ends=upload(batch.ends, np.int32, device),
+            image_rows=upload(batch.image_rows, np.int32, device),
+            image_vectors=upload(batch.image_vectors, np.float32, device),
+        )
     if spec.causal:
         return layout
     return layout._replace(

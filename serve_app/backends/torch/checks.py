@@ -90,6 +90,9 @@ def check_attention_kernels(kernels: ModuleType, cache: TorchCache) -> None:
             checked.write_kv(blocks, key, value, layout)
             for window in windows:
                 checked.attend(query, blocks, layout, head_dim**-0.5, window)
+            if cache.spec.images:  # as if the prompt's first tokens were those of a picture
+                ends = (layout.positions + 1).clamp(min=20 if prefill in chunks else 0)
+                checked.attend(query, blocks, layout._replace(ends=ends), 0.1, min(windows))
 
 
 @torch.inference_mode()

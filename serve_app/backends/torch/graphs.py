@@ -87,7 +87,8 @@ class DecodeGraphs:
     def can_run(self, batch: Batch) -> bool:
         rows = len(batch.tokens)
         has_adapter = (batch.adapters != NO_ADAPTER).any()
-        return rows == len(batch.logit_rows) and rows <= self.sizes[-1] and not has_adapter
+        is_plain = not has_adapter and not batch.pictures
+        return rows == len(batch.logit_rows) and rows <= self.sizes[-1] and is_plain
 
     def run(self, batch: Batch) -> Tensor:
         rows = len(batch.tokens)

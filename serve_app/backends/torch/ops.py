@@ -40,7 +40,11 @@ class TorchOps:
         self._angles: dict[tuple[Rotary, torch.device], tuple[Tensor, Tensor]] = {}
 
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Tensor:
-        return _scaled(functional.embedding(self._tokens, self._weights.embedding.weight), scale)
+        rows = _scaled(functional.embedding(self._tokens, self._weights.embedding.weight), scale)
+        layout = self._paged.layout
+        if layout.image_vectors is not None:
+            rows[layout.image_rows] = layout.image_vectors.to(rows.dtype)
+        return rows
 
     def embed_positions(self, embedding: Embedding, token_types: Embedding | None = None) -> Tensor:
         layout = self._paged.layout

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.packing import Packer, stacks
 from serve_app.backends.experts import read_expert_stacks
-from serve_app.backends.parameters import read_norms, read_sinks
+from serve_app.backends.parameters import read_norms, read_sinks, read_tables
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
-    read_embedding_and_head,
     read_linear,
     read_table,
 )
@@ -93,7 +92,7 @@ class TorchWeights:
 
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
         """Looking a token up takes floats, so the embedding is never quantized."""
-        weights = read_embedding_and_head(self._context.checkpoint, graph)
+        weights = read_tables(self._context.checkpoint, graph)
         if not isinstance(weights[0], Dense):
             raise SetupError("its embedding is quantized, which only a CPU can read")
         embedding = self._load_floats([weights[0]])

@@ -50,7 +50,7 @@ def attend(
         _attend_to_part[runs, kv_heads, parts](
             query, cache[0], cache[1], sums, peaks, totals,
             layout.positions, layout.sequences, layout.tables, layout.runs, layout.lengths,
-            *query.stride(), layout.tables.stride(0), scale, window,
+            layout.ends, *query.stride(), layout.tables.stride(0), scale, window,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=block, WIDTH=width, ROWS=rows,
             TILE=32, CAP=cap,
         )  # fmt: skip
@@ -84,7 +84,7 @@ def _write_kv(
 @triton.jit(do_not_specialize=["table_stride", "window"])
 def _attend_to_part(
     query, keys, values, sums, peaks, totals, positions, sequences, tables, runs, lengths,
-    token_stride, head_stride, dim_stride, table_stride, scale, window,
+    ends, token_stride, head_stride, dim_stride, table_stride, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
@@ -109,6 +109,10 @@ def _attend_to_part(
         end = tl.load(lengths + sequence)
         position = tl.zeros_like(position) + end - 1
     real = rows < count * GROUP
+    own_end = position + 1
+    if ends is not None:
+        own_end = tl.load(ends + token, real, 0)
+        end = tl.load(ends + first + count - 1)
     wanted = real[:, None] & (dims < DIM)[None, :]
     query += (token * token_stride + head * head_stride)[:, None] + dims[None, :] * dim_stride
     q = tl.load(query, wanted, 0.0)
@@ -130,7 +134,7 @@ def _attend_to_part(
         k = tl.load(keys + place + dims[None, :], cached, 0.0)
         v = tl.load(values + place + dims[None, :], cached, 0.0)
         distance = position[:, None] - seen[None, :]
-        visible = (distance >= 0) & (distance < window) & (seen < high)[None, :]
+        visible = (seen[None, :] < own_end[:, None]) & (distance < window) & (seen < high)[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if CAP:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)

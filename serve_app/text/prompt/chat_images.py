@@ -12,6 +12,10 @@ from serve_app.text.prompt.messages import Message, parts
 
 _LEFT_OUT = "[An image, which this model cannot be shown]"
 _FOLLOWS = "[An image, shown below]"
+_NEEDS_PROCESSOR = (
+    "This model takes no images in 'messages' until its image processor loads. That needs a chat "
+    "template, and for most models torchvision: run 'pip install torchvision' on the server."
+)
 
 
 def with_loaded_images(
@@ -20,6 +24,8 @@ def with_loaded_images(
     """Decoded here: given a URL, transformers would fetch it, or open it as a path."""
     most = spec.limits.images if sees_images else 0
     if _count_images(m for m in messages if m["role"] != "tool") > most:
+        if spec.sees_images and spec.limits.images and not sees_images:
+            raise RequestError(_NEEDS_PROCESSOR, "messages")
         allowed = f"at most {most}" if most else "no"
         raise RequestError(f"This model takes {allowed} images in 'messages'.", "messages")
     loader = _ImageLoader(spec, surplus=_count_images(messages) - most)

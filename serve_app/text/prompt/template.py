@@ -14,6 +14,7 @@ from serve_app.errors import RequestError, first_line
 from serve_app.text.prompt.chat_images import with_loaded_images
 from serve_app.text.prompt.messages import Message, parts
 from serve_app.text.prompt.probes import TemplateFit
+from serve_app.text.prompt.processors import spelt_token
 from serve_app.text.prompt.rewrites import tidy
 from serve_app.text.prompt.tool_text import ToolText, definition
 from serve_app.types import Chat, Encoded, Tool
@@ -66,9 +67,10 @@ class JinjaTemplate:
             raise RequestError(problem, "messages") from None
 
     def _encode(self, chat: Chat, messages: list[Message], tools: list[Any] | None) -> Encoded:
+        messages = self._fit.rewrite(messages)
         render = partial(
             self._apply,
-            self._fit.rewrite(messages),
+            messages,
             tools,
             add_generation_prompt=chat.add_generation_prompt and not chat.continue_final,
             continue_final_message=chat.continue_final,
@@ -76,14 +78,27 @@ class JinjaTemplate:
         )
         if _optional_length(chat) > self._spec.card.max_context:
             self._check_length(len(render(tokenize=False)), "messages")
-        inputs = render(
-            sanitize_control_tokens=True, tokenize=True, return_dict=True, return_tensors="np"
-        )
+        tokenize = partial(render, tokenize=True, return_dict=True, return_tensors="np")
+        if self._sees_images:
+            inputs = self._process(tokenize, [messages, tools, chat.template_options])
+        else:
+            inputs = tokenize(sanitize_control_tokens=True)
         tokens = inputs.pop("input_ids")[0].tolist()
         inputs.pop("attention_mask", None)
         if not any("image" in part for message in messages for part in parts(message["content"])):
             return Encoded(tokens)
         return Encoded(tokens, {name: np.asarray(array) for name, array in inputs.items()})
+
+    def _process(self, tokenize: Callable[..., Any], texts: Any) -> Any:
+        """Some processors fail when asked to keep control tokens as text, so ask only if needed."""
+        token = spelt_token(self._processor.tokenizer, texts)
+        if token is None:
+            return tokenize(sanitize_control_tokens=False)
+        try:
+            return tokenize(sanitize_control_tokens=True)
+        except _TemplateError:
+            tokenize(tokenize=False)  # raises if the template itself is at fault
+            raise _TemplateError(f"its processor cannot take {token!r} as text") from None
 
     def _apply(self, messages: list[Message], tools: list[Any] | None, /, **options: Any) -> Any:
         if self._sees_images:

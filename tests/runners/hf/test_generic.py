@@ -11,7 +11,7 @@ from tests.support.vision import data_url, encoded, picture, tiny_vision_model, 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
 def test_interleaved_vision_chats_match_transformers(family, tmp_path):
     model, processor = tiny_vision_model(tmp_path, family)
-    encoder, engine = Encoder(spec_for(tmp_path)), engine_for(tmp_path)
+    encoder, engine = Encoder(spec_for(tmp_path)), engine_for(tmp_path, runner="generic")
     engine.runner.max_step_tokens = 10  # so that steps end inside an image
     jobs, want = [], []
     for images in ([picture(0)], [picture(1)], [], [picture(0), picture(1)]):
