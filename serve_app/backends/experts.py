@@ -26,10 +26,8 @@ def read_expert_stacks(checkpoint: Checkpoint, op: Experts) -> list[list[Sequenc
 
 
 def _read_experts(checkpoint: Checkpoint, op: Experts) -> list[Expert]:
-    if op.interleaved and not checkpoint.has_module(f"{op.name}.0.gate_proj"):
-        return _from_interleaved(checkpoint, op)
-    if f"{op.name}.gate_up_proj" in checkpoint.tensor_names:
-        return _from_stacked(checkpoint, op)
+    if not checkpoint.has_module(f"{op.name}.0.gate_proj"):
+        return (_from_interleaved if op.interleaved else _from_stacked)(checkpoint, op)
     return [
         Expert(
             checkpoint.linear(f"{op.name}.{index}.gate_proj", op.inner, op.width),
@@ -41,7 +39,7 @@ def _read_experts(checkpoint: Checkpoint, op: Experts) -> list[Expert]:
 
 
 def _from_stacked(checkpoint: Checkpoint, op: Experts) -> list[Expert]:
-    """As transformers holds them in memory, and can be told to save them."""
+    """All experts in one tensor, as transformers holds them and newer checkpoints store them."""
     gate_ups = checkpoint.tensor(f"{op.name}.gate_up_proj", (op.count, 2 * op.inner, op.width))
     downs = checkpoint.tensor(f"{op.name}.down_proj", (op.count, op.width, op.inner))
     return [

@@ -1,13 +1,17 @@
 """Reading the weights that only some families have, for every backend."""
 
+from typing import TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.backends.reading import read_embedding_and_head, read_norm
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Attention, Norm
+from serve_app.models.ops import Attention, Experts, Norm, Scalar
 from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.formats.base import LinearWeight
+
+Owner: TypeAlias = Attention | Experts | Scalar
 
 
 def read_tables(checkpoint: Checkpoint, graph: Graph) -> list[LinearWeight]:
@@ -19,14 +23,36 @@ def read_tables(checkpoint: Checkpoint, graph: Graph) -> list[LinearWeight]:
     return read_embedding_and_head(checkpoint, graph)
 
 
+def read_other_tables(checkpoint: Checkpoint, graph: Graph) -> list[LinearWeight]:
+    """Those beside the embedding that have a row for each token id."""
+    return [checkpoint.linear(t.name, t.rows, t.width) for t in graph.token_tables[1:]]
+
+
 def read_norms(checkpoint: Checkpoint, graph: Graph) -> dict[Norm, NDArray[np.float32]]:
-    """As `read_norm` gives them, plus their offsets."""
-    return {norm: read_norm(checkpoint, norm) + np.float32(norm.offset) for norm in graph.norms}
+    """As `read_norm` gives them, with their gains and offsets."""
+    norms = {}
+    for norm in graph.norms:
+        if norm.tensor == "weight":
+            stored = read_norm(checkpoint, norm)
+        else:
+            stored = _floats(checkpoint, norm.tensor and f"{norm.name}.{norm.tensor}", norm.width)
+        norms[norm] = np.atleast_2d(stored * np.float32(norm.gain) + np.float32(norm.offset))
+    return norms
 
 
-def read_sinks(checkpoint: Checkpoint, graph: Graph) -> dict[Attention, NDArray[np.float32]]:
-    return {
-        op: checkpoint.tensor(op.sinks, (op.shape.heads,)).astype(np.float32)
-        for op in graph.ops(Attention)
-        if op.sinks
-    }
+def read_vectors(checkpoint: Checkpoint, graph: Graph) -> dict[Owner, NDArray[np.float32]]:
+    """Attention's sinks, experts' scales, and scalars."""
+    vectors: dict[Owner, NDArray[np.float32]] = {}
+    for attention in graph.ops(Attention):
+        if attention.sinks:
+            vectors[attention] = _floats(checkpoint, attention.sinks, attention.shape.heads)
+    for experts in graph.ops(Experts):
+        vectors[experts] = _floats(checkpoint, experts.scales, experts.count)
+    for scalar in graph.ops(Scalar):
+        vectors[scalar] = _floats(checkpoint, scalar.name, 1)
+    return vectors
+
+
+def _floats(checkpoint: Checkpoint, name: str | None, size: int) -> NDArray[np.float32]:
+    """Ones, for a factor that the model does not have."""
+    return (checkpoint.tensor(name, (size,)) if name else np.ones(size)).astype(np.float32)

@@ -19,6 +19,11 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_dim: int
 
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
 
 class LayerGroup(NamedTuple):
     """Layers whose caches are alike."""
@@ -61,10 +66,10 @@ class CacheSpec:
         return sum(len(group.layers) for group in self.groups)
 
     @property
-    def shape(self) -> AttentionShape:
-        """The one that all layers have, as the attention kernels require."""
-        [shape] = {group.shape for group in self.groups}
-        return shape
+    def shapes(self) -> list[AttentionShape]:
+        """Each layer's."""
+        by_layer = {layer: group.shape for group in self.groups for layer in group.layers}
+        return [by_layer[layer] for layer in sorted(by_layer)]
 
     def blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)

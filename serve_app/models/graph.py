@@ -1,6 +1,7 @@
 """A family's forward pass as data. Its weights and its cache are read off that."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import TypeAlias, TypeVar
 
 from serve_app.engine.cache_spec import CacheSpec
@@ -14,10 +15,28 @@ from serve_app.models.ops import (
     Head,
     Linear,
     Norm,
+    Projections,
+    Scalar,
 )
 from serve_app.models.vision import WithImages
 
-Op: TypeAlias = Embedding | Norm | Linear | Attention | Activation | Experts | Head
+
+class Elementwise(Enum):
+    """An op on two values of one width."""
+
+    ADD = auto()
+    MULTIPLY = auto()
+
+
+@dataclass(frozen=True)
+class Part:
+    """The op that takes some of a value's columns."""
+
+    start: int
+
+
+Weighted: TypeAlias = Embedding | Norm | Linear | Attention | Experts | Scalar | Head
+Op: TypeAlias = Weighted | Activation | Elementwise | Part
 Kind = TypeVar("Kind", bound=Op)
 
 _ALIGNMENT = 32  # the kernels pad each module's outputs to this, and cannot pad inside a module
@@ -63,7 +82,12 @@ class Graph:
 
     @property
     def embedding(self) -> Embedding:
-        return next(table for table in self.ops(Embedding) if table is not self.position_table)
+        return self.token_tables[0]
+
+    @property
+    def token_tables(self) -> list[Embedding]:
+        """The embedding, and any others with a row for each token id."""
+        return [table for table in self.ops(Embedding) if table is not self.position_table]
 
     @property
     def head(self) -> Head | None:
@@ -72,7 +96,8 @@ class Graph:
     @property
     def norms(self) -> list[Norm]:
         head_norms = [norm for op in self.ops(Attention) for norm in op.head_norms or ()]
-        return self.ops(Norm) + head_norms
+        value_norms = [op.value_norm for op in self.ops(Attention) if op.value_norm]
+        return self.ops(Norm) + head_norms + value_norms
 
     @property
     def module_shapes(self) -> dict[str, tuple[int, int]]:
@@ -85,7 +110,7 @@ class Graph:
 
     @property
     def cache_spec(self) -> CacheSpec:
-        layers = self.ops(Attention)
+        layers = [op for op in self.ops(Attention) if op.projections is not Projections.Q]
         if not layers[0].causal:
             return CacheSpec.of_encoder(layers[0].shape)
         spec = CacheSpec.paged((op.shape, op.window) for op in layers)
@@ -130,6 +155,18 @@ class Graph:
         if not 0 < experts.top_k <= experts.count:
             raise UnsupportedError(f"it cannot choose {experts.top_k} of {experts.count} experts")
         return self._add(experts, (x, scores), x.parts)
+
+    def add(self, x: Value, y: Value) -> Value:
+        return self._add(Elementwise.ADD, (x, y), x.parts)
+
+    def multiply(self, x: Value, y: Value, scale: float = 1.0) -> Value:
+        return self._add(Elementwise.MULTIPLY, (x, y), x.parts, scale)
+
+    def rescale(self, x: Value, factor: Scalar) -> Value:
+        return self._add(factor, (x,), x.parts)
+
+    def part(self, x: Value, start: int, width: int) -> Value:
+        return self._add(Part(start), (x,), (width,))
 
     def logits(self, x: Value, head: Head, scale: float = 1.0) -> Value:
         return self._add(head, (x,), (head.embedding.rows,), scale)

@@ -90,7 +90,7 @@ class Llama:
     def make_layer(self, index: int) -> DecoderLayer:
         at = f"model.layers.{index}"
         attention = self.make_attention(index)
-        queries, _, _ = attention.qkv_widths
+        queries = attention.qkv_widths[0]
         return DecoderLayer(
             input_norm=self.make_norm(f"{at}.input_layernorm", self.hidden_size),
             qkv_proj=self.make_qkv(f"{at}.self_attn", attention),
@@ -102,7 +102,7 @@ class Llama:
 
     def make_qkv(self, at: str, attention: Attention) -> Linear:
         names = f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj"
-        return Linear(dict(zip(names, attention.qkv_widths, strict=True)), self.hidden_size)
+        return Linear(dict(zip(names, attention.qkv_widths, strict=False)), self.hidden_size)
 
     def make_attention(self, layer: int) -> Attention:
         return Attention(layer, self.shape, scale=self.shape.head_dim**-0.5, rotary=self.rotary)
@@ -113,11 +113,8 @@ class Llama:
         return self.make_norm(f"{at}.q_norm", width), self.make_norm(f"{at}.k_norm", width)
 
     def make_mlp(self, layer: int) -> GatedMlp | Mixture:
-        at = f"model.layers.{layer}"
         inner = self.config["intermediate_size"]
-        gate_up = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
-        down = {f"{at}.mlp.down_proj": self.hidden_size}
-        return GatedMlp(Linear(gate_up, self.hidden_size), Linear(down, inner), self.activation)
+        return GatedMlp.at(f"model.layers.{layer}.mlp", self.hidden_size, inner, self.activation)
 
     def make_norm(self, name: str, width: int) -> Norm:
         return Norm(name, width, float(self.config["rms_norm_eps"]))

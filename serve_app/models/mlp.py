@@ -14,6 +14,12 @@ class GatedMlp:
     down_proj: Linear
     activation: Activation = Activation.SWIGLU
 
+    @classmethod
+    def at(cls, module: str, width: int, inner: int, activation: Activation) -> Self:
+        """Under the names that most families use."""
+        gate_up = Linear({f"{module}.gate_proj": inner, f"{module}.up_proj": inner}, width)
+        return cls(gate_up, Linear({f"{module}.down_proj": width}, inner), activation)
+
     def forward(self, ops: Ops[T], x: T) -> T:
         x = ops.linear(x, self.gate_up_proj)
         x = ops.activate(x, self.activation)

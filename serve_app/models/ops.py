@@ -60,6 +60,15 @@ class Norm:
     epsilon: float
     centered: bool = False  # a layer norm: it first subtracts the mean, and last adds a bias
     offset: float = 0.0  # added to its stored weight
+    gain: float = 1.0  # on its stored weight
+    tensor: str | None = "weight"  # what its module calls that weight; None if it has none
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """A tensor of one number."""
+
+    name: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,25 +98,37 @@ class QueryGrowth(NamedTuple):
     period: int
 
 
+class Projections(Enum):
+    """What an attention layer is given, side by side."""
+
+    Q = 1  # it reads the keys and values that an earlier layer has cached
+    QK = 2  # its keys, before their norm and RoPE, are its values too
+    QKV = 3
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     """Self-attention over the KV cache, after head norms and RoPE if it has them."""
 
-    layer: int
+    layer: int  # of the cache
     shape: AttentionShape
     scale: float  # of the products of queries and keys
     window: int = NO_WINDOW
     rotary: Rotary | None = None
     head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
+    value_norm: Norm | None = None
+    projections: Projections = Projections.QKV
+    sees_ahead: bool = True  # in a picture whose tokens are joint
     query_growth: QueryGrowth | None = None
     cap: float = 0.0  # if not 0, a score x becomes cap * tanh(x / cap)
     sinks: str | None = None  # a tensor's name: for each head, a score that has no value
     causal: bool = True  # else a token sees its whole sequence, and none of the above applies
 
     @property
-    def qkv_widths(self) -> tuple[int, int, int]:
+    def qkv_widths(self) -> tuple[int, ...]:
         heads, kv_heads, head_dim = self.shape
-        return heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
+        widths = heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
+        return widths[: self.projections.value]
 
 
 class Activation(Enum):
@@ -135,6 +156,7 @@ class Experts:
     normalized: bool = True  # the softmax is over the chosen experts, and not over all
     activation: Activation = Activation.SWIGLU
     limit: float = 0.0  # of CLAMPED_SWIGLU
+    scales: str | None = None  # a tensor's name: a factor on each expert's result
     interleaved: bool = False  # if all are in one tensor: transposed, with gate and up alternating
 
 
@@ -179,6 +201,18 @@ class Ops(Protocol[T]):
 
     def experts(self, x: T, scores: T, experts: Experts) -> T:
         """`scores` is [tokens, experts], and may be overwritten."""
+        ...
+
+    def add(self, x: T, y: T) -> T: ...
+
+    def multiply(self, x: T, y: T, scale: float = 1.0) -> T:
+        """Number by number, times `scale`."""
+        ...
+
+    def rescale(self, x: T, factor: Scalar) -> T: ...
+
+    def part(self, x: T, start: int, width: int) -> T:
+        """Some columns of one module's result."""
         ...
 
     def logits(self, x: T, head: Head, scale: float = 1.0) -> T:

@@ -6,6 +6,7 @@ from typing import Any
 from serve_app.errors import UnsupportedError
 from serve_app.models.bert import Bert, Roberta
 from serve_app.models.gemma import Gemma2, Gemma3
+from serve_app.models.gemma4 import Gemma4
 from serve_app.models.gpt_bigcode import GptBigCode
 from serve_app.models.gpt_oss import GptOss
 from serve_app.models.granite import Granite, Granite4
@@ -31,6 +32,7 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type
     "qwen3_moe": Qwen3Moe,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
     "phi3": Phi3,
     "gpt_oss": GptOss,
     "granite": Granite,
@@ -67,6 +69,7 @@ def _text_family(config: Mapping[str, Any]) -> Family:
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {model_type!r}")
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+    bidirectional = config.get("use_bidirectional_attention")
+    if config.get("is_causal") is False or (bidirectional and bidirectional != "vision"):
         raise UnsupportedError("it is a decoder whose tokens see later ones")
     return FAMILIES[model_type](config)

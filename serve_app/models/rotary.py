@@ -23,7 +23,8 @@ def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
     rope = rope_settings(config)
     kind = rope["rope_type"]
-    if rope.get("partial_rotary_factor", 1) != 1:
+    turned = rope.get("partial_rotary_factor", 1)
+    if turned != 1 and kind != "proportional":
         kind = f"partial {kind}"
     base = rope["rope_theta"]
     pairs = np.arange(head_dim // 2)
@@ -34,6 +35,9 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
     scale = 1.0
     if kind == "default":
         return Rotary(frequencies, scale)
+    if kind == "proportional":  # the slow pairs do not turn at all
+        frequencies[int(turned * head_dim // 2) :] = 0
+        return Rotary(frequencies / np.float32(rope.get("factor", 1)), scale)
     if kind == "linear":
         kept = np.zeros(len(pairs))
     elif kind == "llama3":

@@ -14,6 +14,7 @@ from serve_app.models.ops import Family, Ops, T
 
 Config = Mapping[str, Any]
 
+_GEMMA4_TOKENS = 1120  # the most that its processor gives an image
 _LLAMA_7B = {  # LLaVA 1.5 leaves out the sizes that transformers assumes for a Llama
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -72,6 +73,13 @@ def _gemma3(config: Config) -> ImageLayout:
     return ImageLayout(_image_token(config, 262_144), _split_images, joint_tokens=tokens)
 
 
+def _gemma4(config: Config) -> ImageLayout:
+    side = (config.get("vision_config") or {}).get("pooling_kernel_size", 3)
+    is_joint = config["text_config"].get("use_bidirectional_attention") == "vision"
+    split = partial(_split_patches, side**2)
+    return ImageLayout(_image_token(config, 258_880), split, _GEMMA4_TOKENS if is_joint else 0)
+
+
 def _idefics3(config: Config) -> ImageLayout:
     return ImageLayout(_image_token(config, 128_257), _split_tiles)
 
@@ -80,6 +88,7 @@ TOWERS = {  # by `model_type`
     "llava": Tower(("llama", "mistral", "qwen2"), _llava),
     "mistral3": Tower(("mistral", "ministral3"), _mistral3, ties_by_default=True),
     "gemma3": Tower(("gemma3_text",), _gemma3, ties_by_default=True),
+    "gemma4": Tower(("gemma4_text",), _gemma4, ties_by_default=True),
     "idefics3": Tower(("llama",), _idefics3),
 }
 
@@ -102,6 +111,15 @@ def _split_tiles(arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:
         ({name: arrays[name][:, tile, None] for name in names}, tokens // tiles)
         for tile in range(tiles)
     ]
+
+
+def _split_patches(pooled: int, arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:
+    """The pixels are [images, patches, values], and `pooled` patches make a token."""
+    pictures: list[tuple[Arrays, int]] = []
+    for patches, places in zip(arrays["pixel_values"], arrays["image_position_ids"], strict=True):
+        own = {"pixel_values": patches[None], "image_position_ids": places[None]}
+        pictures.append((own, (places != -1).all(1).sum() // pooled))  # the others are padding
+    return pictures
 
 
 def _split_by_size(side: int, arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:

@@ -7,7 +7,7 @@ def test_layers_are_grouped_by_their_window():
     spec = CacheSpec.paged((LLAMA_8B, window) for window in [512, 512, NO_WINDOW, 512])
     groups = [(group.layers, group.window) for group in spec.groups]
     assert groups == [((0, 1, 3), 512), ((2,), NO_WINDOW)]
-    assert (spec.layer_count, spec.shape) == (4, LLAMA_8B)
+    assert (spec.layer_count, spec.shapes) == (4, [LLAMA_8B] * 4)
 
 
 def test_llama_8b_takes_128_kib_a_token_in_16_bits():

@@ -22,7 +22,10 @@ def launch_all(dtype):
         cuda.attend(torch.empty(16, heads, 128, dtype=dtype), cache, layout, 0.1, 2**30)
     query = torch.empty(16, 8, 256, dtype=dtype)  # Gemma's, with a cap and gpt-oss's sinks
     cache = torch.empty(2, 4, 16, 4, 256, dtype=dtype)
-    cuda.attend(query, cache, layout._replace(run_tokens=32), 0.1, 4096, 50.0, torch.empty(8))
+    cuda.attend(query, cache, layout._replace(run_tokens=16), 0.1, 4096, 50.0, torch.empty(8))
+    cache = torch.empty(2, 4, 16, 1, 512, dtype=dtype)  # Gemma 4's widest, in a picture
+    query = torch.empty(16, 8, 512, dtype=dtype)
+    cuda.attend(query, cache, layout._replace(run_tokens=2, ends=index), 0.1, 2**30)
     query = torch.empty(16, 12, 64, dtype=dtype)  # and BERT's, whose tokens see later ones
     cache = torch.empty(2, 4, 16, 12, 64, dtype=dtype)
     cuda.attend(query, cache, layout._replace(lengths=index), 0.1, 2**30)

@@ -9,7 +9,15 @@ import transformers
 
 from serve_app.engine.core import Engine
 from serve_app.weights.files import ModelFiles
-from tests.support.families import DENSE, EXPERTS, LAYOUTS, MULTI_QUERY, WINDOW, long_rope
+from tests.support.families import (
+    DENSE,
+    EXPERTS,
+    LARGE_GEMMA_4,
+    LAYOUTS,
+    MULTI_QUERY,
+    WINDOW,
+    long_rope,
+)
 from tests.support.models import (
     PROMPTS,
     check_greedy,
@@ -48,6 +56,7 @@ VARIANTS = {
         "scale_attn_weights": False,
     },
     "smollm3, no window": {"family": "smollm3", "no_rope_layers": [0, 1]},
+    "gemma4, as the large ones": {"family": "gemma4_text", **LARGE_GEMMA_4},
     "phi3, plain rope": {"family": "phi3"},
     "phi3, within its short context": {"family": "phi3", **long_rope(100)},
     "gemma3, capped logits": {"family": "gemma3_text", "final_logit_softcapping": 2.0},
@@ -96,11 +105,16 @@ def test_what_config_json_leaves_out_is_as_transformers_assumes(family, tmp_path
     """Only the sizes are stated. Six layers, so that each pattern of layers shows."""
     small = {"moe_intermediate_size": 8, "num_experts": 10} if family == "qwen3_moe" else {}
     small |= {"intermediate_size": 8, "num_local_experts": 6} if family == "gpt_oss" else {}
+    small |= {"vocab_size_per_layer_input": 331} if family == "gemma4_text" else {}
     tied = transformers.AutoConfig.for_model(family).tie_word_embeddings
     model = tiny_model(tmp_path, family, num_hidden_layers=6, tie_word_embeddings=tied, **small)
+    if family == "gemma4_text":  # it leaves scaling to this norm, or float32's rounding would grow
+        for layer in model.model.layers:
+            layer.self_attn.q_norm.weight.data /= 16
+        model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     sizes = [key for key in config if key.endswith(("_size", "_heads", "hidden_layers"))]
-    sizes += {"num_experts", "num_local_experts"} & {*config}
+    sizes += {"num_experts", "num_local_experts", "vocab_size_per_layer_input"} & {*config}
     sizes += ["rope_parameters"] if family == "ministral3" else []
     kept = {key: config[key] for key in ("model_type", "max_position_embeddings", *sizes)}
     (tmp_path / "config.json").write_text(json.dumps(kept))

@@ -19,6 +19,7 @@ OURS = [
     "Qwen--Qwen3-0.6B",
     "Qwen--Qwen3-30B-A3B",
     "gemma3-27b",
+    "google--gemma-4-26B-A4B",
     "llama32-1b",
     "mistral7b",
     "mistralai--Mixtral-8x7B-v0.1",
@@ -28,7 +29,6 @@ OURS = [
 REFUSED = {
     "Qwen--Qwen3.5-27B": "qwen3_5",
     "Qwen--Qwen3.5-35B-A3B": "qwen3_5_moe",
-    "google--gemma-4-26B-A4B": "gemma4",
     "meta-llama--Llama-4-Scout-17B-16E-Instruct": "llama4",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
     "zai-org--GLM-5": "glm_moe_dsa",
@@ -47,7 +47,9 @@ def count_weights(graph):
     linears = sum(map(math.prod, graph.module_shapes.values()))
     experts = sum(3 * op.count * op.width * op.inner for op in graph.ops(Experts))
     sinks = sum(op.shape.heads for op in graph.ops(Attention) if op.sinks)
-    return tables + linears + experts + sinks + sum(norm.width for norm in graph.norms)
+    scales = sum(op.count for op in graph.ops(Experts) if op.scales)
+    norms = sum(norm.width for norm in graph.norms if norm.tensor)
+    return tables + linears + experts + sinks + scales + norms
 
 
 @pytest.mark.parametrize("name", OURS)

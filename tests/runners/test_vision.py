@@ -1,5 +1,6 @@
 """A vision tower in front of our own decoder, against transformers' whole model."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from serve_app.errors import RequestError
 from serve_app.models.vision import TOWERS
 from serve_app.text.encoder import Encoder
 from serve_app.types import Chat
+from serve_app.weights.files import ModelFiles
 from tests.support.local import LocalEngine, serving
 from tests.support.models import adapt, engine_for, finish, job, spec_for
 from tests.support.vision import ByHand, data_url, encoded, picture, tiny_vision_model
@@ -164,13 +166,19 @@ def test_a_users_text_never_becomes_an_image_token(models):
 
 
 @pytest.mark.slow
-def test_smolvlm_names_the_colours_of_two_pictures_that_differ_in_nothing_else():
-    spec = spec_for("HuggingFaceTB/SmolVLM-256M-Instruct", name="vlm")
+def test_smolvlm_names_the_colours_of_two_pictures_that_differ_in_nothing_else(tmp_path):
+    for file in ModelFiles.locate("HuggingFaceTB/SmolVLM-256M-Instruct").weights_folder().iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    settings = tmp_path / "preprocessor_config.json"
+    one_tile = json.loads(settings.read_text()) | {"do_image_splitting": False}  # of 17, for speed
+    settings.unlink()
+    settings.write_text(json.dumps(one_tile))
+    spec = spec_for(tmp_path, name="vlm")
     engine = LocalEngine(spec)
     with serving(spec, engine) as server:
         for colour in ("red", "blue"):
-            image = Image.new("RGB", (512, 100), "white")  # narrow, so that it has few tiles
-            ImageDraw.Draw(image).ellipse((206, 0, 306, 100), fill=colour)
+            image = Image.new("RGB", (256, 256), "white")
+            ImageDraw.Draw(image).ellipse((32, 32, 224, 224), fill=colour)
             parts = [
                 {"type": "image_url", "image_url": {"url": data_url(encoded(image))}},
                 {"type": "text", "text": "What colour is the circle?"},

@@ -11,6 +11,23 @@ DENSE = {"num_local_experts": 0, "shared_intermediate_size": 64, "layer_types": 
 MULTI_QUERY = {"num_attention_heads": 2, "num_key_value_heads": 1}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 GEMMA = {"head_dim": 24, "sliding_window": 9, "query_pre_attn_scalar": 20}
+GEMMA_4 = {
+    "head_dim": 16,
+    "global_head_dim": 48,
+    "sliding_window": 9,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": 331,
+}
+LARGE_GEMMA_4 = {
+    **GEMMA_4,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 
@@ -51,6 +68,14 @@ LAYOUTS = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
             "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
         },
+    },
+    "gemma4_text": {  # as the small ones
+        **GEMMA_4,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 12,
     },
     "phi3": {"sliding_window": 21, **long_rope(30, pairs=6, partial_rotary_factor=0.75)},
     "gpt_oss": {**EXPERTS, "head_dim": 16, "sliding_window": 9, "swiglu_limit": 0.8},

@@ -45,6 +45,9 @@ def tiny_model(folder, family="llama", dtype=torch.float32, **overrides):
         # Norms and biases start as ones and zeros, which would hide a loader that skips them.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder)
     # torch's own attention has no soft cap, and transformers then leaves it out.
     attention = "eager" if family == "gemma2" else None

@@ -54,6 +54,17 @@ class PixtralByHand(ByHand):
         return dict(media), ["<boi>".join(["<image>" * w] * h) + "<eoi>" for h, w in grids]
 
 
+class Gemma4ByHand(ByHand):
+    def process(self, images):
+        settings = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+        media = dict(transformers.Gemma4ImageProcessorPil(**settings)(images, return_tensors="np"))
+        counts = media.pop("num_soft_tokens_per_image")
+        return media, ["<boi>" + "<image>" * count + "<eoi>" for count in counts]
+
+    def by_token(self, tokens):
+        return {"mm_token_type_ids": (tokens == self.tokenizer.image_token_id).astype(np.int64)}
+
+
 def tiny_vision_model(folder, family):
     tokenizer = llama_style_tokenizer()
     names = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
@@ -94,6 +105,16 @@ def tiny_vision_model(folder, family):
             image_seq_len=4,
             chat_template=TEMPLATE.replace("IMAGE", "<image>"),
         )
+    elif family == "gemma4":
+        pooling = {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 64}
+        joint = {"use_bidirectional_attention": "vision"}
+        config = transformers.Gemma4Config(
+            text_config=text | copy.deepcopy(LAYOUTS["gemma4_text"]) | joint,
+            vision_config=VISION | pooling | {"num_key_value_heads": 2, "head_dim": 16},
+            image_token_id=tokenizer.image_token_id,
+            tie_word_embeddings=False,
+        )
+        processor = Gemma4ByHand(tokenizer)
     elif family == "mistral3":
         config = transformers.Mistral3Config(
             text_config=text | copy.deepcopy(LAYOUTS["ministral3"]) | {"model_type": "ministral3"},

@@ -32,15 +32,14 @@ class CpuBackend:
         self.sampler = CpuSampler(context.team)
         self._team = context.team
         self._embedding = graph.embedding
-        self._embedding_scale = np.float32(graph.scale_of(graph.embedding))
+        self._table_scales = {t: np.float32(graph.scale_of(t)) for t in graph.token_tables}
         self._generates = context.generates
         self._logits_scale = np.float32(graph.scale_of(graph.head) if graph.head else 1)
         self._logits_cap = np.float32(graph.head.cap if graph.head else 0)
 
         compiler = Compiler(graph, self.weights)
         self.program = compiler.program
-        columns = compiler.embedding_columns
-        self._token_column = columns[graph.embedding]
+        self._columns = columns = compiler.embedding_columns
         self._position_column = columns[graph.position_table] if graph.position_table else 0
         self._hidden_column = compiler.hidden_column
         rows = context.max_rows(self.cache_spec)
@@ -48,7 +47,7 @@ class CpuBackend:
         choices = rows * max((op.top_k for op in mixtures), default=1)  # each has a row of scratch
         widest_input = self.program.matrices["columns"].max()
         highest_rank = self.program.adapters[..., 1]["columns"].max(initial=0)
-        one_head = scratch_size(self.cache_spec.shape.head_dim, rows)
+        one_head = scratch_size(self.cache_spec.shapes[0].head_dim, rows)
         self.scratch = Scratch(
             values=lazy_zeros(
                 (choices, spaced(compiler.columns.width)), np.float32, huge_pages=True
@@ -64,10 +63,11 @@ class CpuBackend:
         self._logits = lazy_zeros((rows, self.weights.head.rows if graph.head else 2), np.float32)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
-        embedded = self.weights.embedding.read(batch.tokens) * self._embedding_scale
-        if batch.pictures:
-            embedded[batch.image_rows, : self._embedding.width] = batch.image_vectors
-        self._set(self._token_column, embedded)
+        for table, scale in self._table_scales.items():
+            embedded = self.weights.token_tables[table].read(batch.tokens) * scale
+            if batch.pictures and table is self._embedding:
+                embedded[batch.image_rows, : table.width] = batch.image_vectors
+            self._set(self._columns[table], embedded)
         if self.weights.positions is not None:
             positions = self.weights.positions[batch.positions].astype(np.float32, copy=False)
             if self.weights.token_types is not None:

@@ -1,7 +1,6 @@
 """The KV cache that the CPU attention kernel uses, and batches in the form that it takes."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from serve_app.kernels.cpu.attention import PAGE, SPAN
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.matrix import padded
 from serve_app.kernels.cpu.memory import lazy_zeros
-from serve_app.kernels.cpu.paged import Cache, Step
+from serve_app.kernels.cpu.paged import LAYER, Cache, Step
 
 _RUN_ROWS = 24  # query rows that share one pass over a head's keys and values
 
@@ -22,7 +21,6 @@ class CpuCache:
     """A paged KV cache in main memory, which takes its pages only as they are written."""
 
     def __init__(self, spec: CacheSpec, context: LoadContext) -> None:
-        heads, kv_heads, head_dim = spec.shape
         # Weights as stored promise transformers' float32 results, so their cache is float32 too.
         dtype = np.dtype(np.uint16 if context.quantized else np.float32)
         block_bytes = spec.block_bytes(dtype.itemsize, head_alignment=BLOCK)
@@ -30,15 +28,16 @@ class CpuCache:
             block_bytes, spec.blocks_for(context.card.max_context)
         )
         self.block_count = min(affordable, context.max_cache_tokens // PAGE)
-        self._run_tokens = max(1, _RUN_ROWS * kv_heads // heads)
+        group = max(shape.group for shape in spec.shapes)
+        head_dim = max(shape.head_dim for shape in spec.shapes)
+        self._run_tokens = max(1, _RUN_ROWS // group)
         threads = context.team.size
-        run_rows = self._run_tokens * heads // kv_heads
+        run_rows = self._run_tokens * group
         positions = max(64, context.card.max_context)
-        block = (spec.layer_count, kv_heads, 2, PAGE * padded(head_dim))
+        layers, block_numbers = _lay_out_block(spec)
         self.arrays = Cache(
-            heads=heads,
-            head_dim=head_dim,
-            pages=_staggered(self.block_count, block, dtype),
+            layers=layers,
+            blocks=lazy_zeros((self.block_count, block_numbers), dtype, huge_pages=True),
             queries=lazy_zeros((threads, run_rows, padded(head_dim)), np.float32),
             scores=lazy_zeros((threads, run_rows, spaced(positions)), np.float32),
             starts=lazy_zeros((threads, positions // PAGE + 1 + SPAN), np.int64),
@@ -48,7 +47,7 @@ class CpuCache:
     def step_for(self, batch: Batch) -> Step:
         return Step(
             positions=batch.positions,
-            ends=batch.ends,
+            ends=np.array([batch.positions + 1, batch.ends]),
             sequences=batch.row_sequences,
             tables=batch.block_tables,
             runs=batch.runs(self._run_tokens),
@@ -63,8 +62,14 @@ def spaced(size: int) -> int:
     return padded(size) + 16
 
 
-def _staggered(count: int, block: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Blocks an odd number of heads apart, or one head's pages would share a few cache sets."""
-    heads = math.prod(block[:2])
-    memory = lazy_zeros((count, heads | 1, math.prod(block[2:])), dtype, huge_pages=True)
-    return memory[:, :heads].reshape(count, *block)
+def _lay_out_block(spec: CacheSpec) -> tuple[NDArray[np.void], int]:
+    """Where each layer is in a block, and the numbers from one block to the next."""
+    layers = []
+    numbers = 0
+    for shape in spec.shapes:
+        page = PAGE * padded(shape.head_dim)
+        layers.append((*shape, numbers, page))
+        numbers += 2 * shape.kv_heads * page
+    # An odd number of heads, or one head's pages would share a few cache sets.
+    head = 2 * math.gcd(*(page for *_, page in layers))
+    return np.array(layers, LAYER), (numbers // head | 1) * head

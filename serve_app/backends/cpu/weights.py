@@ -10,7 +10,7 @@ from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.disk_cache import cached
 from serve_app.backends.cpu.packing import Packer, part_starts, stacks
 from serve_app.backends.experts import read_expert_stacks
-from serve_app.backends.parameters import read_norms, read_sinks, read_tables
+from serve_app.backends.parameters import read_norms, read_other_tables, read_tables, read_vectors
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
@@ -40,12 +40,13 @@ class CpuWeights:
             op: [_take(remaining, op.inner, op.inner, op.width) for _ in range(op.count)]
             for op in graph.ops(Experts)
         }
-        self.embedding = next(remaining)
+        self.token_tables = {table: next(remaining) for table in graph.token_tables[1:]}
+        self.embedding = self.token_tables[graph.embedding] = next(remaining)
         self.head = next(remaining, self.embedding)
         self.positions = read_table(context.checkpoint, graph.position_table)
         self.token_types = read_table(context.checkpoint, graph.token_type_table)
         self.norms = read_norms(context.checkpoint, graph)
-        self.sinks = read_sinks(context.checkpoint, graph)
+        self.vectors = read_vectors(context.checkpoint, graph)
         self.lora = {linear: self._load_lora(linear) for linear in self.linears}
 
     @property
@@ -78,12 +79,12 @@ def _take(matrices: Iterator[Matrix], *widths: int) -> list[Matrix]:
 
 
 def _pack(graph: Graph, context: LoadContext) -> list[Matrix]:
-    """The linear ops' matrices, the experts', the embedding, and the head if that is another."""
+    """The linear ops' matrices, the experts', the tables, and the head unless it is the last."""
     packer = Packer(context)
     float_packer = Packer(replace(context, config=replace(context.config, quantize="none")))
-    tables = [
-        packer.pack([weight], is_table=True) for weight in read_tables(context.checkpoint, graph)
-    ]
+    checkpoint = context.checkpoint
+    table_weights = read_other_tables(checkpoint, graph) + read_tables(checkpoint, graph)
+    tables = [packer.pack([weight], is_table=True) for weight in table_weights]
     linears = [
         (float_packer if linear.keeps_floats else packer).pack(stack)
         for linear in graph.ops(Linear)

@@ -1,5 +1,6 @@
 """The KV cache on torch devices, and batches in the form that its kernels take."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from serve_app.backends.torch.transfer import upload
 from serve_app.engine.batch import Batch
-from serve_app.engine.cache_spec import CacheSpec
+from serve_app.engine.cache_spec import AttentionShape, CacheSpec
 from serve_app.kernels import reference
 from serve_app.kernels.reference import Layout
 
 _RUN_ROWS = 64  # query rows that share one pass over a head's keys and values
+_RUN_NUMBERS = 64 * 128  # of those rows together, which a GPU keeps in its registers
 
 
 class TorchCache:
@@ -36,20 +38,25 @@ class TorchCache:
 
     @property
     def block_bytes(self) -> Counter[torch.device]:
-        each = self.spec.block_bytes(self.dtype.itemsize) // self.spec.layer_count
-        return Counter({device: each * count for device, count in Counter(self.devices).items()})
+        sizes: Counter[torch.device] = Counter()
+        for device, shape in zip(self.devices, self.spec.shapes, strict=True):
+            sizes[device] += math.prod(self._layer_shape(shape, 1)) * self.dtype.itemsize
+        return sizes
 
     def resize(self, block_count: int) -> None:
         """Forgets what it held."""
         self.block_count = block_count
         self.layers = []  # so that the old memory is free first
-        block = self.spec.block_size, self.spec.shape.kv_heads, self.spec.shape.head_dim
-        # One allocation a device, since the allocator rounds each one up.
+        kinds = list(zip(self.devices, self.spec.shapes, strict=True))
+        # One allocation for all layers of a kind, since the allocator rounds each one up.
         stacks = {}
-        for device, layers in Counter(self.devices).items():
-            shape = (layers, 2, block_count + 1, *block)
-            stacks[device] = iter(torch.zeros(shape, dtype=self.dtype, device=device))
-        self.layers = [next(stacks[device]) for device in self.devices]
+        for (device, shape), layers in Counter(kinds).items():
+            size = layers, *self._layer_shape(shape, block_count + 1)
+            stacks[device, shape] = iter(torch.zeros(size, dtype=self.dtype, device=device))
+        self.layers = [next(stacks[kind]) for kind in kinds]
+
+    def _layer_shape(self, shape: AttentionShape, blocks: int) -> tuple[int, ...]:
+        return 2, blocks, self.spec.block_size, shape.kv_heads, shape.head_dim
 
 
 class PagedAttention:
@@ -60,31 +67,44 @@ class PagedAttention:
         self.layout = layout
 
     def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
+        self.write(layer, key, value)
+        return self.read(layer, query, scale, window)
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        blocks = self._blocks(layer)
+        self._cache.kernels.write_kv(blocks, key, value, self.layout)
+
+    def read(
         self,
         layer: int,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
         scale: float,
         window: int,
         cap: float = 0.0,
         sinks: Tensor | None = None,
+        sees_ahead: bool = True,
     ) -> Tensor:
+        blocks = self._blocks(layer)
+        layout = self.layout if sees_ahead else self.layout._replace(ends=None)
+        moved = query.to(blocks.device, blocks.dtype)  # a later layer may read this one's cache
+        result: Tensor = self._cache.kernels.attend(
+            moved, blocks, layout, scale, window, cap, sinks
+        )
+        return result.to(query.device)
+
+    def _blocks(self, layer: int) -> Tensor:
         blocks = self._cache.layers[layer]
-        kernels = self._cache.kernels
         if self.layout.slots.device != blocks.device:  # the first layer on another GPU
             self.layout = tree_map_only(Tensor, lambda t: t.to(blocks.device), self.layout)
-        kernels.write_kv(blocks, key, value, self.layout)
-        query = query.to(blocks.dtype)
-        result: Tensor = kernels.attend(query, blocks, self.layout, scale, window, cap, sinks)
-        return result
+        return blocks
 
 
 def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
     spans = [(int(batch.positions[rows.start]), len(rows)) for rows in batch.row_ranges]
     only_decodes = len(batch.tokens) == len(spans)
-    heads, kv_heads, _ = spec.shape
-    run_tokens = 1 if only_decodes else max(1, _RUN_ROWS * kv_heads // heads)
+    run_tokens = 1 if only_decodes else min(_run_tokens(group.shape) for group in spec.groups)
     layout = Layout(
         positions=upload(batch.positions, np.int32, device),
         sequences=upload(batch.row_sequences, np.int32, device),
@@ -109,3 +129,7 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
         lengths=upload(batch.lengths, np.int32, device),
         token_types=upload(batch.token_types, np.int32, device),
     )
+
+
+def _run_tokens(shape: AttentionShape) -> int:
+    return max(1, min(_RUN_ROWS, _RUN_NUMBERS // shape.head_dim) // shape.group)

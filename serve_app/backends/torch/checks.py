@@ -74,12 +74,13 @@ class CheckedAttention:
 def check_attention_kernels(kernels: ModuleType, cache: TorchCache) -> None:
     """On noise of the model's shapes, in a decode step and in one with a prompt."""
     checked = CheckedAttention(kernels)
-    heads, kv_heads, head_dim = cache.spec.shape
     own_windows = [group.window for group in cache.spec.groups]
     windows = {min(window, 40) for window in own_windows} | {max(own_windows)}
     far = replace(probe_chunk([0], 100), blocks=[5, 0, 7, 2, 9, 4, 1])
     prefill = replace(probe_chunk([0] * 21, 10), blocks=[8, 3])
-    for device in set(cache.devices):
+    for device, (heads, kv_heads, head_dim) in set(
+        zip(cache.devices, cache.spec.shapes, strict=True)
+    ):
         random = partial(noise, dtype=cache.dtype, device=device)
         for chunks in ([far, probe_chunk([0], 0, 6)], [far, prefill]):
             layout = lay_out(Batch.pack(chunks), cache.spec, device)

@@ -35,7 +35,7 @@ def activate(x: Tensor, activation: Activation, limit: float = 0.0) -> Tensor:
             return functional.gelu(x, approximate="tanh")
 
 
-def mix_experts(x: Tensor, scores: Tensor, op: Experts, modules: Any) -> Tensor:
+def mix_experts(x: Tensor, scores: Tensor, op: Experts, modules: Any, scales: Tensor) -> Tensor:
     """Runs each chosen expert once, on the rows that chose it. It waits to learn which those are.
 
     `modules` has each expert's gate and up, as one module or two, and then its down.
@@ -43,6 +43,7 @@ def mix_experts(x: Tensor, scores: Tensor, op: Experts, modules: Any) -> Tensor:
     shares, chosen = scores.float().softmax(1).topk(op.top_k)
     if op.normalized:
         shares = shares / shares.sum(1, keepdim=True)
+    shares = shares * scales[chosen]
     experts, choices = chosen.flatten().sort()
     counts = torch.bincount(experts, minlength=op.count).tolist()
     results = x.new_empty(len(choices), op.width)

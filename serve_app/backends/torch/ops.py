@@ -18,6 +18,7 @@ from serve_app.models.ops import (
     Linear,
     Norm,
     Rotary,
+    Scalar,
 )
 
 
@@ -40,9 +41,9 @@ class TorchOps:
         self._angles: dict[tuple[Rotary, torch.device], tuple[Tensor, Tensor]] = {}
 
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Tensor:
-        rows = _scaled(functional.embedding(self._tokens, self._weights.embedding.weight), scale)
+        rows = _scaled(functional.embedding(self._tokens, self._weights.tables[embedding]), scale)
         layout = self._paged.layout
-        if layout.image_vectors is not None:
+        if layout.image_vectors is not None and embedding is self._weights.first_table:
             rows[layout.image_rows] = layout.image_vectors.to(rows.dtype)
         return rows
 
@@ -69,35 +70,51 @@ class TorchOps:
         return out
 
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
+        op = attention
         # Each is [tokens, heads, head_dim].
-        query, key, value = (
-            torch.unflatten(part, 1, (-1, attention.shape.head_dim))
-            for part in torch.split(qkv, list(attention.qkv_widths), 1)
+        query, *others = (
+            torch.unflatten(part, 1, (-1, op.shape.head_dim))
+            for part in torch.split(qkv, list(op.qkv_widths), 1)
         )
-        if attention.head_norms:
-            query = self._norm(query, attention.head_norms[0])
-            key = self._norm(key, attention.head_norms[1])
-        if attention.rotary:
-            query = self._rotate(query, attention.rotary)
-            key = self._rotate(key, attention.rotary)
-        if attention.query_growth:
-            rate, period = attention.query_growth
+        query_norm, key_norm = op.head_norms or (None, None)
+        query = self._prepare_heads(query, query_norm, op.rotary)
+        if op.query_growth:
+            rate, period = op.query_growth
             periods = self._paged.layout.positions.to(query.device) // period
             query = query * (1 + rate * periods.log1p())[:, None, None].to(query.dtype)
-        options = attention.scale, attention.window, attention.cap
-        sinks = self._weights.sinks.get(attention)
-        result = self._paged.attend(attention.layer, query, key, value, *options, sinks)
-        return result.flatten(1)
+        if others:
+            key = self._prepare_heads(others[0], key_norm, op.rotary)
+            value = self._prepare_heads(others[-1], op.value_norm, None)
+            self._paged.write(op.layer, key, value)
+        options = op.scale, op.window, op.cap, self._weights.vectors.get(op), op.sees_ahead
+        return self._paged.read(op.layer, query, *options).flatten(1)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return activate(x, activation)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        return mix_experts(x, scores, experts, self._weights.experts[experts])
+        weights = self._weights
+        return mix_experts(x, scores, experts, weights.experts[experts], weights.vectors[experts])
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y.to(x.device)
+
+    def multiply(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return x * _scaled(y.to(x.device), scale)
+
+    def rescale(self, x: Tensor, factor: Scalar) -> Tensor:
+        return x * self._weights.vectors[factor].to(x.dtype)
+
+    def part(self, x: Tensor, start: int, width: int) -> Tensor:
+        return x[:, start : start + width]
 
     def logits(self, x: Tensor, head: Head, scale: float = 1.0) -> Tensor:
         logits = _scaled(self._weights.head(x[self._logit_rows]), scale)
         return torch.tanh(logits / head.cap) * head.cap if head.cap else logits
+
+    def _prepare_heads(self, heads: Tensor, norm: Norm | None, rotary: Rotary | None) -> Tensor:
+        heads = self._norm(heads, norm) if norm else heads
+        return self._rotate(heads, rotary) if rotary else heads
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
         parameters = self._weights.norms[norm]

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.packing import Packer, stacks
 from serve_app.backends.experts import read_expert_stacks
-from serve_app.backends.parameters import read_norms, read_sinks, read_tables
+from serve_app.backends.parameters import (
+    Owner,
+    read_norms,
+    read_other_tables,
+    read_tables,
+    read_vectors,
+)
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
@@ -49,13 +55,20 @@ class TorchWeights:
         self._layer_modules: dict[Linear | Experts, nn.ModuleList] = {**self.linears}
         self._layer_modules.update(self.experts.items())
 
+        self._other_tables = [self._load_table(w) for w in read_other_tables(checkpoint, graph)]
+
         self._home = devices.all[0]
         self.layer_devices = self._place_layers(devices)
         self.embedding.to(self._home)
         self.head.to(self._home)
         for op, modules in self._layer_modules.items():
             modules.to(self.device_of(op.name))
-        self.tables: dict[Embedding, Tensor] = {}
+        token_tables = self.embedding, *(table.to(self._home) for table in self._other_tables)
+        self.first_table = graph.embedding
+        self.tables: dict[Embedding, Tensor] = {
+            table: module.weight
+            for table, module in zip(graph.token_tables, token_tables, strict=True)
+        }
         for table in (graph.position_table, graph.token_type_table):
             if table and (values := read_table(checkpoint, table)) is not None:
                 self.tables[table] = to_torch(values).to(self._home, dtype)
@@ -64,9 +77,9 @@ class TorchWeights:
             # With an offset, 16 bits would lose most of what the stored weight says.
             own_type = torch.float32 if norm.offset else dtype
             self.norms[norm] = torch.from_numpy(values).to(self.device_of(norm.name), own_type)
-        self.sinks = {
-            op: torch.from_numpy(values).to(self.layer_devices[op.layer])
-            for op, values in read_sinks(checkpoint, graph).items()
+        self.vectors = {
+            op: torch.from_numpy(values).to(self._device_of_op(op))
+            for op, values in read_vectors(checkpoint, graph).items()
         }
         self.frequencies = {
             (op.rotary, device): torch.from_numpy(op.rotary.all_frequencies).to(device)
@@ -90,15 +103,23 @@ class TorchWeights:
         layer = _layer_of(name)
         return self._home if layer is None else self.layer_devices[layer]
 
+    def _device_of_op(self, op: Owner) -> torch.device:
+        return (
+            self.layer_devices[op.layer] if isinstance(op, Attention) else self.device_of(op.name)
+        )
+
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
-        """Looking a token up takes floats, so the embedding is never quantized."""
         weights = read_tables(self._context.checkpoint, graph)
-        if not isinstance(weights[0], Dense):
-            raise SetupError("its embedding is quantized, which only a CPU can read")
-        embedding = self._load_floats([weights[0]])
+        embedding = self._load_table(weights[0])
         if not graph.head or (len(weights) == 1 and self._context.config.quantize == "none"):
             return embedding, embedding
         return embedding, self._load(weights[-1:], is_table=True)
+
+    def _load_table(self, weight: LinearWeight) -> DenseLinear:
+        """Looking a token up takes floats, so an embedding is never quantized."""
+        if not isinstance(weight, Dense):
+            raise SetupError("its embedding is quantized, which only a CPU can read")
+        return self._load_floats([weight])
 
     def _load_linear(self, linear: Linear) -> nn.ModuleList:
         own_stacks = stacks(read_linear(self._context.checkpoint, linear))
@@ -126,7 +147,7 @@ class TorchWeights:
 
     def _place_layers(self, devices: Devices) -> list[torch.device]:
         sizes: dict[int | None, int] = defaultdict(int)
-        sizes[None] = buffer_bytes(nn.ModuleList([self.embedding, self.head]))
+        sizes[None] = buffer_bytes(nn.ModuleList([self.embedding, self.head, *self._other_tables]))
         for op, modules in self._layer_modules.items():
             sizes[_layer_of(op.name)] += buffer_bytes(modules)
         rest = sizes.pop(None)

@@ -17,7 +17,6 @@ from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.jit import inlined, routine
 
 PAGE = LANES  # positions
-KEYS, VALUES = 0, 1
 SPAN = 4  # value pages that are summed in registers, and how far ahead they are fetched
 _KEYS_AHEAD = 2
 _ROWS = HOST.float_rows
@@ -34,18 +33,22 @@ class Pages(NamedTuple):
 
 @routine
 def locate(
-    cache: NDArray[Any], table: NDArray[np.int32], layer: int, head: int, starts: NDArray[np.int64]
+    blocks: NDArray[Any],  # [blocks, numbers]
+    table: NDArray[np.int32],
+    first: int,  # the key page's first number in a block; the value page follows it
+    page_size: int,
+    starts: NDArray[np.int64],  # scratch, with room for `SPAN` more pages than `table` has
 ) -> Pages:
-    """`starts` is scratch, with room for `SPAN` more pages than `table` has."""
-    pair = cache[0, layer, head]
+    keys = address(blocks) + first * blocks.itemsize
     for page in range(len(table) + SPAN):
-        starts[page] = address(pair) + table[min(page, len(table) - 1)] * cache.strides[0]
-    return Pages(starts, pair.strides[0], cache.itemsize)
+        starts[page] = keys + table[min(page, len(table) - 1)] * blocks.strides[0]
+    return Pages(starts, page_size * blocks.itemsize, blocks.itemsize)
 
 
 @routine
 def write(
-    pair: NDArray[Any],  # [2, page]
+    keys: NDArray[Any],  # a page
+    values: NDArray[Any],
     slot: int,
     key: NDArray[np.float32],
     value: NDArray[np.float32],
@@ -56,8 +59,8 @@ def write(
         count = min(LANES, len(key) - start)
         _narrow(narrowed, v.load(key, start))
         for i in range(count):
-            pair[KEYS, (start + i) * PAGE + slot] = narrowed[i]
-        _narrow(pair[VALUES, start * PAGE + slot * LANES :], v.load(value, start))
+            keys[(start + i) * PAGE + slot] = narrowed[i]
+        _narrow(values[start * PAGE + slot * LANES :], v.load(value, start))
 
 
 @routine

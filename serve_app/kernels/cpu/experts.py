@@ -45,9 +45,10 @@ def empty_routing(choices: int, experts: int) -> Routing:
 
 
 @routine
-def choose(scores: Floats, normalized: bool, experts: Ints, shares: Floats) -> None:
+def choose(scores: Floats, normalized: bool, scales: Floats, experts: Ints, shares: Floats) -> None:
     """One row's best experts, and their softmax: among themselves if `normalized`, else among all.
 
+    Each share is then multiplied by its expert's scale.
     `scores` is overwritten. Even if it has NaN, the experts are valid indices.
     """
     for rank in range(len(experts)):
@@ -67,7 +68,7 @@ def choose(scores: Floats, normalized: bool, experts: Ints, shares: Floats) -> N
         for expert in range(len(scores)):
             total += math.exp(scores[expert] - top)
     for rank in range(len(shares)):
-        shares[rank] /= total
+        shares[rank] *= scales[experts[rank]] / total
 
 
 @routine

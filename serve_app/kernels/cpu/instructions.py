@@ -25,16 +25,19 @@ class Opcode(IntEnum):
     GELU = 7
     GELU_TANH = 8
     ANGLES = 9  # output = RoPE's cosines and sines, times scale
-    CACHE_KV = 10  # norm and rotate the queries and keys in input, and cache keys and values
+    CACHE_KV = 10  # norm and rotate the queries in input and any keys, and cache keys and values
     CHOOSE = 11  # each row's experts, from the router's scores in input
     SPREAD = 12  # output = input of the row that made this choice
     COMBINE = 13  # output = the weighted sum of input over this row's choices
-    ATTEND = 14
-    MULTIPLY = 15  # output = the packed rows times a matrix
-    ADAPT = 16  # output += input times each row's LoRA pair
-    LOGITS = 17  # as MULTIPLY, but into the result
-    ATTEND_ALL = 18  # an encoder's attention, to the keys and values beside the queries in input
-    SORT = 19  # the choices, by expert
+    COPY = 14  # output = scale * input
+    ADD = 15  # nothing but the sum that a norm starts with
+    PRODUCT = 16  # output = input * values * scale, number by number
+    ATTEND = 32
+    MULTIPLY = 33  # output = the packed rows times a matrix
+    ADAPT = 34  # output += input times each row's LoRA pair
+    LOGITS = 35  # as MULTIPLY, but into the result
+    ATTEND_ALL = 36  # an encoder's attention, to the keys and values beside the queries in input
+    SORT = 37  # the choices, by expert
 
 
 class Instruction(NamedTuple):
@@ -54,14 +57,17 @@ class Instruction(NamedTuple):
     # Places in `Program`'s arrays:
     matrix: int = NONE  # for one that works by rows: pack its output as this matrix's input
     lora: int = NONE
-    weight: int = NONE  # a norm's, attention's sinks, or RoPE's frequencies and then its long ones
+    # A norm's weight; sinks; experts' scales; or RoPE's frequencies and then its long ones:
+    weight: int = NONE
     key_weight: int = NONE  # of the keys' norm, where `weight` is that of the queries'
+    value_weight: int = NONE
     # Numbers:
     width: int = 0
     pairs: int = 0  # that RoPE turns, at the start of each head
     layer: int = 0
     window: int = 0
     period: int = 0  # queries grow by 1 + scale * log(1 + position // period), if it is not 0
+    sees_ahead: int = False  # a picture's tokens see its later ones
     top_k: int = 0  # each row's choices
     normalized: int = False  # their shares add up to 1
     scale: float = 1.0

@@ -13,12 +13,15 @@ from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
+# In a block, a layer has a key page and a value page for each KV head, from its `first` number on.
+LAYER = np.dtype([(name, np.int64) for name in ("heads", "kv_heads", "head_dim", "first", "page")])
+
 
 class Step(NamedTuple):
     """A batch, as the kernels take it. Each row is one token."""
 
     positions: Ints  # [rows]
-    ends: Ints  # [rows]: each sees the positions before its end
+    ends: Ints  # [2, rows]: each sees the positions before its end: causally, and in a picture
     sequences: Ints  # [rows], an index into `tables`
     tables: Ints  # [sequences, blocks]
     runs: Ints  # [runs, 2]: first row and row count of neighbouring tokens that attend together
@@ -30,9 +33,8 @@ class Step(NamedTuple):
 class Cache(NamedTuple):
     """The KV cache, and the scratch that attending to it needs."""
 
-    heads: int
-    head_dim: int
-    pages: NDArray[Any]  # [blocks, layers, kv_heads, 2, page]
+    layers: NDArray[np.void]  # of type `LAYER`
+    blocks: NDArray[Any]  # [blocks, numbers]
     queries: Floats  # scratch [threads, rows of a run * group, padded head_dim]
     scores: Floats  # scratch [threads, rows of a run * group, context]
     starts: NDArray[np.int64]  # scratch [threads, pages of the context + SPAN]
@@ -50,8 +52,9 @@ def paged_attention(
     window: int,
 ) -> None:
     """One whole attention layer."""
-    kv_width = cache.pages.shape[2] * cache.head_dim
-    key_start = cache.heads * cache.head_dim
+    shape = cache.layers[layer]
+    kv_width = shape.kv_heads * shape.head_dim
+    key_start = shape.heads * shape.head_dim
     value_start = key_start + kv_width
     while claim(worker, len(step.positions)):
         for row in range(worker[START], worker[STOP]):
@@ -59,7 +62,7 @@ def paged_attention(
             write(worker, cache, step, layer, row, qkv[key_start:], qkv[value_start:])
     columns = 0, value_start + kv_width
     no_sinks = values[0][:0]
-    attend(worker, cache, step, layer, values, columns, scale, window, 0.0, no_sinks)
+    attend(worker, cache, step, layer, values, columns, scale, window, 0.0, no_sinks, False)
 
 
 @routine
@@ -67,12 +70,15 @@ def write(
     worker: Worker, cache: Cache, step: Step, layer: int, row: int, keys: Floats, values: Floats
 ) -> None:
     page, slot = divmod(step.positions[row], PAGE)
-    pairs = cache.pages[step.tables[step.sequences[row], page], layer]
-    size = cache.head_dim
-    for head in range(len(pairs)):
+    shape = cache.layers[layer]
+    block = cache.blocks[step.tables[step.sequences[row], page]]
+    size = shape.head_dim
+    narrowed = cache.narrowed[worker[THREAD]]
+    for head in range(shape.kv_heads):
+        pair = block[shape.first + 2 * head * shape.page :]
         key = keys[head * size :][:size]
         value = values[head * size :][:size]
-        attention.write(pairs[head], slot, key, value, cache.narrowed[worker[THREAD]])
+        attention.write(pair, pair[shape.page :], slot, key, value, narrowed)
 
 
 @routine
@@ -87,11 +93,14 @@ def attend(
     window: int,
     cap: float,
     sinks: Floats,  # [heads], or empty
+    sees_ahead: bool,  # in a picture
 ) -> None:
-    kv_heads = cache.pages.shape[2]
-    size = cache.head_dim
+    shape = cache.layers[layer]
+    kv_heads = shape.kv_heads
+    size = shape.head_dim
+    all_ends = step.ends[1 if sees_ahead else 0]
     scores = cache.scores[worker[THREAD]]
-    group = cache.heads // kv_heads
+    group = shape.heads // kv_heads
     while claim(worker, kv_heads * len(step.runs)):
         for item in range(worker[START], worker[STOP]):
             head, run = divmod(item, len(step.runs))
@@ -100,9 +109,11 @@ def attend(
             for i in range(len(queries)):
                 query = values[first + i // group][columns[0] + (head * group + i % group) * size :]
                 rowwise.scaled_copy(query, scale, size, queries[i])
-            ends = step.ends[first:][: step.runs[run, 1]]
+            ends = all_ends[first:][: step.runs[run, 1]]
             table = step.tables[step.sequences[first]][: (ends[-1] - 1) // PAGE + 1]
-            pages = attention.locate(cache.pages, table, layer, head, cache.starts[worker[THREAD]])
+            keys = shape.first + 2 * head * shape.page
+            starts = cache.starts[worker[THREAD]]
+            pages = attention.locate(cache.blocks, table, keys, shape.page, starts)
             position = step.positions[first]
             own_sinks = sinks[head * group :]
             attention.attend(

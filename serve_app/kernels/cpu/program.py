@@ -67,12 +67,11 @@ def run_program(
         elif op.opcode == Opcode.ATTEND.value:
             columns = op.input, op.output
             sinks = program.constants[op.weight :][: op.width]
-            paged.attend(
-                worker, cache, step, op.layer, values, columns, op.scale, op.window, op.cap, sinks
-            )
+            options = op.scale, op.window, op.cap, sinks, op.sees_ahead != 0
+            paged.attend(worker, cache, step, op.layer, values, columns, *options)
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ATTEND_ALL.value:
-            _attend_all(worker, op, step.row_starts, scratch, cache.heads)
+            _attend_all(worker, op, step.row_starts, scratch, cache.layers[0].heads)
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ADAPT.value:
             _adapt(worker, op, program.adapters[op.lora], scratch, adapters[op.gathered], rows)
@@ -130,22 +129,20 @@ def _run_on_row(
     elif op.opcode == Opcode.GELU_TANH.value:
         rowwise.gelu_tanh(x, op.width, out)
     elif op.opcode == Opcode.CACHE_KV.value:
-        keys = values[op.keys :]
-        _norm_and_rotate(op, program.constants, op.weight, values, x, cache.heads)
-        _norm_and_rotate(op, program.constants, op.key_weight, values, keys, cache.pages.shape[2])
-        if op.period:
-            growth = 1 + op.scale * math.log(1 + step.positions[row] // op.period)
-            rowwise.scaled_copy(x, growth, cache.heads * op.width, x)
-        paged.write(worker, cache, step, op.layer, row, keys, values[op.values :])
+        _cache_kv(worker, op, program.constants, step, cache, values, row)
     elif op.opcode == Opcode.ANGLES.value:
         first = op.weight + step.long_ropes[step.sequences[row]] * op.pairs
         frequencies = program.constants[first:][: op.pairs]
         rowwise.rotary_angles(step.positions[row], frequencies, op.scale, out)
     elif op.opcode == Opcode.GATHER.value:
         rowwise.copy(scratch.values[step.logit_rows[row]][op.input :], op.width, out)
+    elif op.opcode == Opcode.COPY.value:
+        rowwise.scaled_copy(x, op.scale, op.width, out)
+    elif op.opcode == Opcode.PRODUCT.value:
+        rowwise.product(x, values[op.values :], op.scale, op.width, out)
     elif op.opcode == Opcode.CHOOSE.value:
         shares = routing.shares[choices]
-        experts.choose(x[: op.width], op.normalized, routing.experts[choices], shares)
+        experts.choose(x[: op.width], op.normalized, weight, routing.experts[choices], shares)
     elif op.opcode == Opcode.SPREAD.value:
         rowwise.copy(scratch.values[routing.sources[row] // op.top_k][op.input :], op.width, out)
     elif op.opcode == Opcode.COMBINE.value:
@@ -156,16 +153,31 @@ def _run_on_row(
         pack_input(program.matrices[op.matrix + expert], out, scratch.packed[row])
 
 
+@inlined
+def _cache_kv(
+    worker: Worker, op: Any, constants: Floats, step: Step, cache: Cache, values: Floats, row: int
+) -> None:
+    shape = cache.layers[op.layer]
+    _norm_and_rotate(op, constants, op.weight, op.pairs, values, op.input, shape.heads)
+    if op.period:
+        growth = 1 + op.scale * math.log(1 + step.positions[row] // op.period)
+        rowwise.scaled_copy(values[op.input :], growth, shape.heads * op.width, values[op.input :])
+    if op.keys != NONE:
+        _norm_and_rotate(op, constants, op.key_weight, op.pairs, values, op.keys, shape.kv_heads)
+        _norm_and_rotate(op, constants, op.value_weight, 0, values, op.values, shape.kv_heads)
+        paged.write(worker, cache, step, op.layer, row, values[op.keys :], values[op.values :])
+
+
 @routine
 def _norm_and_rotate(
-    op: Any, constants: Floats, weight: int, values: Floats, heads: Floats, count: int
+    op: Any, constants: Floats, weight: int, pairs: int, values: Floats, column: int, heads: int
 ) -> None:
-    for head in range(count):
-        vector = heads[head * op.width :]
+    for head in range(heads):
+        vector = values[column + head * op.width :]
         if weight != NONE:
             rowwise.rms_norm(vector, constants[weight:][: op.width], op.epsilon, vector)
-        if op.angles != NONE:
-            rowwise.rotate(vector, values[op.angles :], op.pairs)
+        if pairs:
+            rowwise.rotate(vector, values[op.angles :], pairs)
 
 
 @inlined

@@ -31,6 +31,12 @@ def add(residual: Row, x: Row, scale: float, size: int, out: Row) -> None:
 
 
 @routine
+def product(x: Row, y: Row, scale: float, size: int, out: Row) -> None:
+    for i in range(0, size, LANES):
+        v.store(out, i, v.load(x, i) * (v.load(y, i) * v.splat(scale)))
+
+
+@routine
 def rms_norm(x: Row, weight: Row, epsilon: float, out: Row) -> None:
     whole = len(weight) // LANES * LANES
     squares = v.splat(0)

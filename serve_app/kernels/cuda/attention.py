@@ -52,7 +52,7 @@ def attend(
             layout.positions, layout.sequences, layout.tables, layout.runs, layout.lengths,
             layout.ends, *query.stride(), layout.tables.stride(0), scale, window,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=block, WIDTH=width, ROWS=rows,
-            TILE=32, CAP=cap,
+            TILE=32 if width <= 256 else 16, CAP=cap,
         )  # fmt: skip
         _merge_parts[(triton.cdiv(tokens * heads, _VECTORS),)](
             sums, peaks, totals, sinks, out, tokens * heads, parts,

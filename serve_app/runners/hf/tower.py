@@ -25,7 +25,7 @@ from serve_app.weights.formats.base import Dense
 from serve_app.weights.lora import Adapter
 from serve_app.weights.names import match_names
 
-_LANGUAGE_MODELS = ("language_model", "text_model")
+_OTHER_PARTS = ("language_model", "text_model", "audio_tower", "embed_audio")
 
 
 class VisionTower:
@@ -124,7 +124,7 @@ def _skeleton(context: LoadContext) -> Any:
         raise SetupError(
             f"transformers cannot build its vision tower: {first_line(error)}"
         ) from error
-    for name in _LANGUAGE_MODELS:
+    for name in _OTHER_PARTS:
         if hasattr(model, name):
             delattr(model, name)
     return model

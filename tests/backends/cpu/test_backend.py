@@ -24,7 +24,10 @@ SHAPES = {
     "odd sizes": {"hidden_size": 60, "intermediate_size": 77, "head_dim": 20},
     "mistral": {"family": "mistral", "sliding_window": 21},
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2},
-    **{name: {"family": name, **LAYOUTS[name]} for name in ("gemma2", "gpt_oss", "qwen3_moe")},
+    **{
+        name: {"family": name, **LAYOUTS[name]}
+        for name in ("gemma2", "gemma4_text", "gpt_oss", "qwen3_moe")
+    },
 }
 
 
