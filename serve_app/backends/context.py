@@ -1,9 +1,10 @@
 """All that a runner, or its backend, is built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from serve_app.engine.cache_spec import CacheSpec
 from serve_app.engine.config import EngineConfig
+from serve_app.errors import SetupError
 from serve_app.kernels.cpu.team import Team
 from serve_app.planning.machine import available_memory
 from serve_app.planning.memory import kv_block_count
@@ -13,6 +14,8 @@ from serve_app.weights.lora import Adapter
 from serve_app.weights.pooling import PoolingSpec
 
 _ENCODER_STEP_FACTOR = 3
+_SAVED_STATES = 16  # beside those of a full batch
+_EXTRA_STATES = 2  # the empty one, and the spare one
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,23 @@ class LoadContext:
     def host_block_count(self, block_bytes: int, context_blocks: int) -> int:
         """For a KV cache in main memory."""
         return kv_block_count(self.config, block_bytes, context_blocks, available_memory())
+
+    def context_blocks(self, spec: CacheSpec, blocks_per_state: int) -> int:
+        """The memory of one whole context and of all recurrent states, counted in blocks."""
+        states = self._wanted_states + _EXTRA_STATES
+        return spec.blocks_for(self.card.max_context) + states * blocks_per_state
+
+    def share_with_states(
+        self, spec: CacheSpec, blocks: int, blocks_per_state: int
+    ) -> tuple[CacheSpec, int]:
+        """Recurrent states take up to half of the memory of `blocks`. Also returns those left."""
+        if not spec.state_layers:
+            return spec, blocks
+        slots = min(self._wanted_states, blocks // 2 // blocks_per_state - _EXTRA_STATES)
+        if slots < 2:
+            raise SetupError("its cache has no room for one sequence's states; raise kv_cache_gb")
+        return replace(spec, state_slots=slots), blocks - (slots + _EXTRA_STATES) * blocks_per_state
+
+    @property
+    def _wanted_states(self) -> int:
+        return 2 * self.config.max_batch + _SAVED_STATES

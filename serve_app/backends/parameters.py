@@ -1,17 +1,26 @@
 """Reading the weights that only some families have, for every backend."""
 
-from typing import TypeAlias
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.backends.reading import read_embedding_and_head, read_norm
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Attention, Experts, Norm, Scalar
+from serve_app.models.ops import Attention, Experts, GatedDelta, Norm, Scalar
 from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.formats.base import LinearWeight
 
 Owner: TypeAlias = Attention | Experts | Scalar
+Array = TypeVar("Array")
+
+
+class DeltaWeights(NamedTuple, Generic[Array]):
+    """Those of a `GatedDelta`, in float32."""
+
+    convolution: Array  # [taps, channels]
+    rates: Array  # [value heads]: the state decays by exp(rate * softplus(step + bias))
+    biases: Array
 
 
 def read_tables(checkpoint: Checkpoint, graph: Graph) -> list[LinearWeight]:
@@ -51,6 +60,15 @@ def read_vectors(checkpoint: Checkpoint, graph: Graph) -> dict[Owner, NDArray[np
     for scalar in graph.ops(Scalar):
         vectors[scalar] = _floats(checkpoint, scalar.name, 1)
     return vectors
+
+
+def read_delta(checkpoint: Checkpoint, op: GatedDelta) -> DeltaWeights[NDArray[np.float32]]:
+    convolution = checkpoint.tensor(f"{op.name}.conv1d.weight", (op.channels, 1, op.taps))
+    return DeltaWeights(
+        convolution=np.ascontiguousarray(convolution[:, 0].T, np.float32),
+        rates=-np.exp(_floats(checkpoint, f"{op.name}.A_log", op.value_heads)),
+        biases=_floats(checkpoint, f"{op.name}.dt_bias", op.value_heads),
+    )
 
 
 def _floats(checkpoint: Checkpoint, name: str | None, size: int) -> NDArray[np.float32]:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.engine.pictures import Picture
+from serve_app.engine.cache_spec import EMPTY_STATE, SPARE_STATE
+from serve_app.engine.pictures import Picture, grid_positions
 from serve_app.types import Job
 
 Ints = NDArray[np.int32]
 
 NO_ADAPTER = -1
+NO_STATES = EMPTY_STATE, SPARE_STATE
 _NEVER = 2**30
 
 
@@ -28,7 +30,8 @@ class Chunk:
     job: Job
     sequence_id: int = 0
     long_rope: bool = False  # its sequence has outgrown the cache's `short_context`
-    pictures: Sequence[Picture] = ()  # those that it has tokens of
+    pictures: Sequence[Picture] = ()  # all of its sequence
+    state_slots: tuple[int, int] = NO_STATES  # the one to read, and the one to write
 
 
 class PictureRows(NamedTuple):
@@ -53,7 +56,9 @@ class Batch:
     adapters: Ints  # [sequences]: an index into the runner's `adapter_names`, or NO_ADAPTER
     second_segments: Ints  # [sequences]: the position from which the token type is 1
     long_ropes: Ints  # [sequences]: 1 for those with `Chunk.long_rope`, else 0
+    state_slots: Ints  # [sequences, 2]
     pictures: Sequence[PictureRows]
+    sequence_pictures: Sequence[Sequence[Picture]]  # [sequences]: those of earlier steps too
     # Only a runner that keeps a cache of its own for each sequence reads the rest.
     sequence_ids: NDArray[np.int64]  # [sequences]
     prompt_lengths: Ints  # [sequences]
@@ -70,6 +75,8 @@ class Batch:
         block_tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
         for index, chunk in enumerate(chunks):
             for picture in chunk.pictures:
+                if picture.end <= chunk.start or picture.start >= chunk.start + len(chunk.tokens):
+                    continue
                 offsets = picture.positions - chunk.start
                 inside = np.flatnonzero((offsets >= 0) & (offsets < len(chunk.tokens)))
                 pictures.append(PictureRows(picture, index, len(tokens) + offsets[inside], inside))
@@ -92,7 +99,9 @@ class Batch:
                 [j.inputs[0].second_segment if j.inputs else _NEVER for j in jobs]
             ),
             long_ropes=_ints([chunk.long_rope for chunk in chunks]),
+            state_slots=np.array([chunk.state_slots for chunk in chunks], np.int32),
             pictures=pictures,
+            sequence_pictures=[chunk.pictures for chunk in chunks],
             sequence_ids=np.array([chunk.sequence_id for chunk in chunks], np.int64),
             prompt_lengths=_ints([len(job.prompt) for job in jobs]),
             media=[job.media for job in jobs],
@@ -128,6 +137,16 @@ class Batch:
             if part.picture.is_joint:
                 ends[part.rows] = part.picture.end
         return ends
+
+    @property
+    def rope_positions(self) -> Ints:
+        """[rows, 3]; see `grid_positions`."""
+        positions = np.repeat(self.positions[:, None], 3, 1)
+        for index, pictures in enumerate(self.sequence_pictures):
+            if pictures:
+                rows = slice(*self.row_starts[index : index + 2])
+                positions[rows] = grid_positions(pictures, self.positions[rows])
+        return positions
 
     def rows_by_adapter(self) -> dict[int, NDArray[np.intp]]:
         used = set(self.adapters.tolist()) - {NO_ADAPTER}

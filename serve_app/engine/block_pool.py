@@ -57,6 +57,16 @@ class BlockPool:
             self._by_digest[digest] = block
             self._digests[block] = digest
 
+    def withdraw(self, digest: bytes) -> None:
+        """Undo `publish`, so that the block is the first to be used again."""
+        block = self._by_digest.pop(digest, None)
+        if block is None:
+            return
+        del self._digests[block]
+        if block in self._evictable:
+            del self._evictable[block]
+            self._free.append(block)
+
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix's end is evicted before its start
             self._ref_counts[block] -= 1

@@ -10,6 +10,9 @@ from serve_app.engine.pictures import ImageLayout
 
 BLOCK_SIZE = 16
 NO_WINDOW = 2**30
+# Two slots follow a backend's `state_slots`:
+EMPTY_STATE = -2  # zeros, with which a sequence starts
+SPARE_STATE = -1  # takes what probes write
 
 
 class AttentionShape(NamedTuple):
@@ -40,12 +43,16 @@ class CacheSpec:
     groups: tuple[LayerGroup, ...]
     block_size: int = BLOCK_SIZE  # positions
     can_reuse_prefix: bool = True  # blocks hold the cache itself, and do not only count memory
-    can_undo_step: bool = True  # positions can be computed again, after a wrong draft or a failure
+    can_undo_step: bool = True  # its last positions can be dropped, after a wrong draft
     can_split_prompt: bool = True  # a prompt in chunks gives what it gives whole
     causal: bool = True  # else tokens see later ones too, and a step must have its prompts whole
     # With LongRoPE, all keys of a sequence change once it has more tokens than this.
     short_context: int | None = None
     images: ImageLayout | None = None  # if their vectors take the place of tokens' embeddings
+    # Recurrent layers keep a state for each sequence; see `states.StatePool`.
+    state_layers: int = 0
+    state_size: int = 0  # the float32 numbers of one layer
+    state_slots: int = 0  # how many states the backend has room for
 
     @classmethod
     def of_encoder(cls, shape: AttentionShape) -> Self:
@@ -60,6 +67,11 @@ class CacheSpec:
         by_kind = sorted(range(len(kinds)), key=kinds.__getitem__)
         alike = groupby(by_kind, kinds.__getitem__)
         return cls(tuple(LayerGroup(tuple(members), *kind) for kind, members in alike))
+
+    @property
+    def can_retry_step(self) -> bool:
+        """After a failure. A step leaves the recurrent states that it reads as they were."""
+        return self.can_undo_step or self.state_layers > 0
 
     @property
     def layer_count(self) -> int:

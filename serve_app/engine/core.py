@@ -86,7 +86,7 @@ class Engine:
         decoding = sum(sequence.is_decoding for sequence in schedule)
         try:
             with self._pacer.timing(decoding, tokens - decoding):
-                if self.runner.cache_spec.can_undo_step:
+                if self.runner.cache_spec.can_retry_step:
                     self._run(schedule, drafts)
                 else:  # no chunk can be retried, so no failure may touch a second one
                     for sequence, chunk in schedule.items():
@@ -232,7 +232,7 @@ class Engine:
             return
         # An encoder's step may have been above the limit, since its oldest text goes whole.
         self._token_limit = max(1, min(tokens, self._token_limit) // 2)
-        if not self.runner.cache_spec.can_undo_step:
+        if not self.runner.cache_spec.can_retry_step:
             while running:  # any of their caches may be half-written
                 self.scheduler.preempt(running[-1])
         elif len(running) > 1:

@@ -10,10 +10,11 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from serve_app.arithmetic import ceil_div
-from serve_app.engine.batch import Chunk
+from serve_app.engine.batch import NO_STATES, Chunk
 from serve_app.engine.block_pool import BlockPool
 from serve_app.engine.runner import Runner
 from serve_app.engine.sequence import Sequence
+from serve_app.engine.states import StatePool
 
 Schedule: TypeAlias = dict[Sequence, Chunk]
 
@@ -28,7 +29,8 @@ class Scheduler:
     def __init__(self, runner: Runner, max_batch: int) -> None:
         self.pool = BlockPool(runner.block_count)
         self.block_size = runner.cache_spec.block_size
-        self.max_batch = max_batch
+        self.states = StatePool(runner.cache_spec) if runner.cache_spec.state_layers else None
+        self.max_batch = min(max_batch, self.states.max_sequences) if self.states else max_batch
         self.max_context = min(runner.max_context, runner.block_count * self.block_size)
         self.waiting: list[Sequence] = []  # both are oldest first
         self.running: list[Sequence] = []
@@ -60,7 +62,7 @@ class Scheduler:
         if not counts and all(map(_is_long, prompts)):
             long_prompt_budget = budget
         counts |= self._divide(prompts, budget - len(counts), long_prompt_budget)
-        return {sequence: _next_chunk(sequence, count) for sequence, count in counts.items()}
+        return {sequence: self._next_chunk(sequence, count) for sequence, count in counts.items()}
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Find room for up to `count` tokens past its last, at nobody's cost. Returns how many."""
@@ -76,8 +78,12 @@ class Scheduler:
         if self._reuses_prefixes:
             for index in range(full_before, sequence.num_computed_tokens // self.block_size):
                 self.pool.publish(sequence.blocks[index], sequence.digest(index, self.block_size))
+        if self.states:
+            self.states.advance(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        if self.states:
+            self.states.remove(sequence)
         if sequence in self.running:
             self.running.remove(sequence)
             self._runner.release(sequence.id)
@@ -108,7 +114,7 @@ class Scheduler:
                 budget -= len(sequence.tokens)
             if budget <= 0 or not (sequence.blocks or self._admit(sequence)):
                 break
-            schedule[sequence] = _next_chunk(sequence, len(sequence.tokens))
+            schedule[sequence] = self._next_chunk(sequence, len(sequence.tokens))
         return schedule
 
     def _ready_prompts(self) -> list[Sequence]:
@@ -143,7 +149,7 @@ class Scheduler:
             else:
                 prompts.remove(sequence)
             given = counts.get(sequence, 0)
-            count = max(0, min(room, _longest_chunk(sequence) - given))
+            count = max(0, min(room, self._longest_chunk(sequence) - given))
             if count:
                 count += _rest_of_picture(sequence, given + count)
                 counts[sequence] = given + count
@@ -182,11 +188,15 @@ class Scheduler:
         if len(self.running) >= self.max_batch:
             return False
         size = self.block_size
-        prefix = (sequence.digest(index, size) for index in range(self._reusable_blocks(sequence)))
+        digests = (sequence.digest(index, size) for index in range(self._reusable_blocks(sequence)))
+        cached = list(itertools.takewhile(self.pool.is_published, digests))
+        prefix = self.states.reusable(cached) if self.states else cached
         # Blocks for the whole prompt, so that no prefill is begun only to be preempted.
         allocation = self.pool.acquire(ceil_div(len(sequence.tokens), size), prefix)
         if allocation is None:
             return False
+        if self.states:
+            self.states.admit(sequence, prefix, len(cached))
         reused_tokens = allocation.num_reused * size
         sequence.blocks = allocation.blocks
         sequence.num_computed_tokens = reused_tokens
@@ -216,6 +226,28 @@ class Scheduler:
             sequence.blocks += allocation.blocks
         return allocation is not None
 
+    def _longest_chunk(self, sequence: Sequence) -> int:
+        count = self.states.longest_chunk(sequence) if self.states else sequence.num_pending_tokens
+        if sequence.job.task == "embed":
+            return count
+        without_logits = sequence.next_logits_position - sequence.num_computed_tokens
+        return min(count, without_logits + _MAX_SCORED_ROWS)
+
+    def _next_chunk(self, sequence: Sequence, count: int) -> Chunk:
+        start = sequence.num_computed_tokens
+        end = start + count
+        return Chunk(
+            tokens=sequence.tokens[start:end],
+            start=start,
+            blocks=sequence.blocks,
+            num_logits=max(0, end - sequence.next_logits_position),
+            job=sequence.job,
+            sequence_id=sequence.id,
+            long_rope=sequence.long_rope,
+            pictures=sequence.pictures,
+            state_slots=self.states.slots(sequence) if self.states else NO_STATES,
+        )
+
 
 def _is_long(sequence: Sequence) -> bool:
     return len(sequence.tokens) - sequence.num_prefix_tokens > _LONG_PROMPT
@@ -230,29 +262,7 @@ def _next_in_turn(prompts: list[Sequence]) -> Sequence:
     return chosen
 
 
-def _longest_chunk(sequence: Sequence) -> int:
-    if sequence.job.task == "embed":
-        return sequence.num_pending_tokens
-    without_logits = sequence.next_logits_position - sequence.num_computed_tokens
-    return min(sequence.num_pending_tokens, without_logits + _MAX_SCORED_ROWS)
-
-
 def _rest_of_picture(sequence: Sequence, count: int) -> int:
     """The tokens that must join the next `count`, even beyond the budget, since those see them."""
     end = sequence.num_computed_tokens + count
     return sum(picture.end - end for picture in sequence.pictures_in(end, end) if picture.is_joint)
-
-
-def _next_chunk(sequence: Sequence, count: int) -> Chunk:
-    start = sequence.num_computed_tokens
-    end = start + count
-    return Chunk(
-        tokens=sequence.tokens[start:end],
-        start=start,
-        blocks=sequence.blocks,
-        num_logits=max(0, end - sequence.next_logits_position),
-        job=sequence.job,
-        sequence_id=sequence.id,
-        long_rope=sequence.long_rope,
-        pictures=sequence.pictures_in(start, end),
-    )

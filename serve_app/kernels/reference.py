@@ -16,6 +16,14 @@ from serve_app.arithmetic import ceil_div
 _PIECE = 1 << 24  # weights that are unpacked at once
 
 
+class StateGroup(NamedTuple):
+    """Sequences that have equally many tokens in a step, as recurrent layers take them."""
+
+    rows: Tensor  # [sequences, tokens]
+    old: Tensor  # [sequences]: the slot of the state that each reads
+    new: Tensor  # and of the one that it writes
+
+
 class Layout(NamedTuple):
     """Where a step's tokens belong. The tensors are int32."""
 
@@ -30,6 +38,8 @@ class Layout(NamedTuple):
     lengths: Tensor | None = None  # [sequences]
     token_types: Tensor | None = None  # [tokens]
     long_ropes: Tensor | None = None  # [tokens]: 1 where LongRoPE's long frequencies apply
+    state_groups: list[StateGroup] | None = None
+    rope_positions: Tensor | None = None  # [tokens, 3], if a sequence has pictures on a grid
     # Only for a step with images:
     ends: Tensor | None = None  # [tokens]: each sees the positions before its end, later ones too
     image_rows: Tensor | None = None

@@ -12,6 +12,7 @@ from serve_app.models.ops import (
     Embedding,
     Experts,
     Family,
+    GatedDelta,
     Head,
     Linear,
     Norm,
@@ -22,10 +23,11 @@ from serve_app.models.vision import WithImages
 
 
 class Elementwise(Enum):
-    """An op on two values of one width."""
+    """An op on two values."""
 
     ADD = auto()
     MULTIPLY = auto()
+    GATE = auto()
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,11 @@ class Part:
     start: int
 
 
-Weighted: TypeAlias = Embedding | Norm | Linear | Attention | Experts | Scalar | Head
+Weighted: TypeAlias = Embedding | Norm | Linear | Attention | GatedDelta | Experts | Scalar | Head
 Op: TypeAlias = Weighted | Activation | Elementwise | Part
 Kind = TypeVar("Kind", bound=Op)
 
+_LANES = 16
 _ALIGNMENT = 32  # the kernels pad each module's outputs to this, and cannot pad inside a module
 
 
@@ -97,7 +100,7 @@ class Graph:
     def norms(self) -> list[Norm]:
         head_norms = [norm for op in self.ops(Attention) for norm in op.head_norms or ()]
         value_norms = [op.value_norm for op in self.ops(Attention) if op.value_norm]
-        return self.ops(Norm) + head_norms + value_norms
+        return self.ops(Norm) + head_norms + value_norms + [op.norm for op in self.ops(GatedDelta)]
 
     @property
     def module_shapes(self) -> dict[str, tuple[int, int]]:
@@ -114,6 +117,9 @@ class Graph:
         if not layers[0].causal:
             return CacheSpec.of_encoder(layers[0].shape)
         spec = CacheSpec.paged((op.shape, op.window) for op in layers)
+        if deltas := self.ops(GatedDelta):
+            size = max(op.state_size for op in deltas)
+            spec = replace(spec, can_undo_step=False, state_layers=len(deltas), state_size=size)
         rotary = layers[0].rotary
         return replace(
             spec, short_context=rotary.short_context if rotary else None, images=self.images
@@ -142,7 +148,18 @@ class Graph:
 
     def attention(self, qkv: Value, attention: Attention) -> Value:
         _check_split(qkv, attention.qkv_widths)
-        return self._add(attention, (qkv,), attention.qkv_widths[:1])
+        return self._add(attention, (qkv,), (attention.width,))
+
+    def gated_delta(self, x: Value, rates: Value, delta: GatedDelta) -> Value:
+        if (
+            delta.key_dim % _LANES
+            or delta.value_dim % _LANES
+            or delta.value_heads % delta.key_heads
+        ):
+            raise UnsupportedError(
+                f"its linear attention needs whole groups of heads, a multiple of {_LANES} wide"
+            )
+        return self._add(delta, (x, rates), (delta.width,))
 
     def activate(self, x: Value, activation: Activation) -> Value:
         if activation in (Activation.GELU, Activation.GELU_TANH):
@@ -161,6 +178,9 @@ class Graph:
 
     def multiply(self, x: Value, y: Value, scale: float = 1.0) -> Value:
         return self._add(Elementwise.MULTIPLY, (x, y), x.parts, scale)
+
+    def gate(self, x: Value, gate: Value) -> Value:
+        return self._add(Elementwise.GATE, (x, gate), x.parts)
 
     def rescale(self, x: Value, factor: Scalar) -> Value:
         return self._add(factor, (x,), x.parts)

@@ -90,12 +90,11 @@ class Llama:
     def make_layer(self, index: int) -> DecoderLayer:
         at = f"model.layers.{index}"
         attention = self.make_attention(index)
-        queries = attention.qkv_widths[0]
         return DecoderLayer(
             input_norm=self.make_norm(f"{at}.input_layernorm", self.hidden_size),
             qkv_proj=self.make_qkv(f"{at}.self_attn", attention),
             attention=attention,
-            o_proj=Linear({f"{at}.self_attn.o_proj": self.hidden_size}, queries),
+            o_proj=Linear({f"{at}.self_attn.o_proj": self.hidden_size}, attention.width),
             post_attention_norm=self.make_norm(f"{at}.post_attention_layernorm", self.hidden_size),
             mlp=self.make_mlp(index),
         )

@@ -83,6 +83,7 @@ class Rotary:
     # LongRoPE: all tokens of a sequence of more than `short_context` turn by these instead.
     long_frequencies: NDArray[np.float32] | None = None
     short_context: int | None = None
+    axes: tuple[int, ...] = ()  # M-RoPE: for each pair, whether it follows time, row or column
 
     @property
     def all_frequencies(self) -> NDArray[np.float32]:
@@ -118,6 +119,7 @@ class Attention:
     head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
     value_norm: Norm | None = None
     projections: Projections = Projections.QKV
+    gated: bool = False  # each query head is followed by gates, whose sigmoid scales its result
     sees_ahead: bool = True  # in a picture whose tokens are joint
     query_growth: QueryGrowth | None = None
     cap: float = 0.0  # if not 0, a score x becomes cap * tanh(x / cap)
@@ -127,8 +129,42 @@ class Attention:
     @property
     def qkv_widths(self) -> tuple[int, ...]:
         heads, kv_heads, head_dim = self.shape
-        widths = heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
-        return widths[: self.projections.value]
+        queries = heads * head_dim * (2 if self.gated else 1)
+        return (queries, kv_heads * head_dim, kv_heads * head_dim)[: self.projections.value]
+
+    @property
+    def width(self) -> int:
+        """Of its result."""
+        return self.shape.heads * self.shape.head_dim
+
+
+@dataclass(frozen=True, eq=False)
+class GatedDelta:
+    """Linear attention: a short convolution, the gated delta rule, and a gated norm."""
+
+    name: str
+    layer: int  # of the states
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int  # of the convolution
+    norm: Norm
+
+    @property
+    def width(self) -> int:
+        """Of its values, its gates and its result."""
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Its queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.width
+
+    @property
+    def state_size(self) -> int:
+        """A matrix for each value head, and the convolution's last inputs."""
+        return self.key_dim * self.width + (self.taps - 1) * self.channels
 
 
 class Activation(Enum):
@@ -197,6 +233,10 @@ class Ops(Protocol[T]):
         """Cache the keys and values, and attend. `qkv` may be overwritten."""
         ...
 
+    def gated_delta(self, x: T, rates: T, delta: GatedDelta) -> T:
+        """`x` has the channels and the gates; `rates` each head's strength and its decay's step."""
+        ...
+
     def activate(self, x: T, activation: Activation) -> T: ...
 
     def experts(self, x: T, scores: T, experts: Experts) -> T:
@@ -207,6 +247,10 @@ class Ops(Protocol[T]):
 
     def multiply(self, x: T, y: T, scale: float = 1.0) -> T:
         """Number by number, times `scale`."""
+        ...
+
+    def gate(self, x: T, gate: T) -> T:
+        """`x` times the sigmoid of one number for each token."""
         ...
 
     def rescale(self, x: T, factor: Scalar) -> T: ...

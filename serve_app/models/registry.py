@@ -18,6 +18,7 @@ from serve_app.models.ops import Family
 from serve_app.models.phi3 import Phi3
 from serve_app.models.qwen2 import Qwen2
 from serve_app.models.qwen3 import Qwen3
+from serve_app.models.qwen3_5 import Qwen35, Qwen35Moe
 from serve_app.models.qwen3_moe import Qwen3Moe
 from serve_app.models.smollm3 import SmolLM3
 from serve_app.models.vision import TOWERS, WithImages
@@ -30,6 +31,8 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,

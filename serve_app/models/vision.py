@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from serve_app.engine.pictures import Arrays, ImageLayout
 from serve_app.errors import UnsupportedError
 from serve_app.models.ops import Family, Ops, T
@@ -80,6 +82,16 @@ def _gemma4(config: Config) -> ImageLayout:
     return ImageLayout(_image_token(config, 258_880), split, _GEMMA4_TOKENS if is_joint else 0)
 
 
+def _qwen3_5(config: Config) -> ImageLayout:
+    side = config["vision_config"].get("spatial_merge_size", 2)
+
+    def grid(arrays: Arrays) -> tuple[int, int]:
+        [[_, rows, columns]] = arrays["image_grid_thw"] // side
+        return rows, columns
+
+    return ImageLayout(_image_token(config, 248_056), partial(_split_grids, side**2), grid=grid)
+
+
 def _idefics3(config: Config) -> ImageLayout:
     return ImageLayout(_image_token(config, 128_257), _split_tiles)
 
@@ -89,6 +101,8 @@ TOWERS = {  # by `model_type`
     "mistral3": Tower(("mistral", "ministral3"), _mistral3, ties_by_default=True),
     "gemma3": Tower(("gemma3_text",), _gemma3, ties_by_default=True),
     "gemma4": Tower(("gemma4_text",), _gemma4, ties_by_default=True),
+    "qwen3_5": Tower(("qwen3_5_text",), _qwen3_5),
+    "qwen3_5_moe": Tower(("qwen3_5_moe_text",), _qwen3_5),
     "idefics3": Tower(("llama",), _idefics3),
 }
 
@@ -120,6 +134,16 @@ def _split_patches(pooled: int, arrays: Arrays, tokens: int) -> list[tuple[Array
         own = {"pixel_values": patches[None], "image_position_ids": places[None]}
         pictures.append((own, (places != -1).all(1).sum() // pooled))  # the others are padding
     return pictures
+
+
+def _split_grids(merged: int, arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:
+    """The pixels are [patches of all images, values], and `merged` patches make a token."""
+    grids = arrays["image_grid_thw"]
+    parts = np.split(arrays["pixel_values"], grids.prod(1).cumsum()[:-1])
+    return [
+        ({"pixel_values": patches, "image_grid_thw": grid[None]}, len(patches) // merged)
+        for patches, grid in zip(parts, grids, strict=True)
+    ]
 
 
 def _split_by_size(side: int, arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:

@@ -93,7 +93,8 @@ def test_answers_in_a_batch_from_the_prefix_cache_and_after_preemption(family, r
     assert engine.runner.name == runner.replace("auto", "fused")
     check_greedy(model, engine)
     [again] = finish(engine, job(PROMPTS[0], max_tokens=12))
-    assert (again.cached_tokens, again.tokens) == (144, greedy_reference(model, PROMPTS[0], 12))
+    cached = 128 if engine.runner.cache_spec.state_layers else 144  # up to a saved state
+    assert (again.cached_tokens, again.tokens) == (cached, greedy_reference(model, PROMPTS[0], 12))
     engine.runner.block_count = 4  # either answer alone fills them
     prompts = [PROMPTS[0][:14], PROMPTS[2][:14]]
     answers = finish(Engine(engine.runner, 4), *(job(p, max_tokens=40) for p in prompts))
@@ -106,6 +107,14 @@ def test_what_config_json_leaves_out_is_as_transformers_assumes(family, tmp_path
     small = {"moe_intermediate_size": 8, "num_experts": 10} if family == "qwen3_moe" else {}
     small |= {"intermediate_size": 8, "num_local_experts": 6} if family == "gpt_oss" else {}
     small |= {"vocab_size_per_layer_input": 331} if family == "gemma4_text" else {}
+    if family == "qwen3_5_moe_text":
+        small |= {
+            "moe_intermediate_size": 8,
+            "shared_expert_intermediate_size": 8,
+            "num_experts": 10,
+        }
+    if family.startswith("qwen3_5"):
+        small |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     tied = transformers.AutoConfig.for_model(family).tie_word_embeddings
     model = tiny_model(tmp_path, family, num_hidden_layers=6, tie_word_embeddings=tied, **small)
     if family == "gemma4_text":  # it leaves scaling to this norm, or float32's rounding would grow

@@ -11,13 +11,15 @@ import transformers
 
 from serve_app.errors import UnsupportedError
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Attention, Experts
+from serve_app.models.ops import Attention, Experts, GatedDelta
 from serve_app.models.registry import family_for
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "models" / "configs"
 OURS = [
     "Qwen--Qwen3-0.6B",
     "Qwen--Qwen3-30B-A3B",
+    "Qwen--Qwen3.5-27B",
+    "Qwen--Qwen3.5-35B-A3B",
     "gemma3-27b",
     "google--gemma-4-26B-A4B",
     "llama32-1b",
@@ -27,8 +29,6 @@ OURS = [
     "qwen2",
 ]
 REFUSED = {
-    "Qwen--Qwen3.5-27B": "qwen3_5",
-    "Qwen--Qwen3.5-35B-A3B": "qwen3_5_moe",
     "meta-llama--Llama-4-Scout-17B-16E-Instruct": "llama4",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
     "zai-org--GLM-5": "glm_moe_dsa",
@@ -49,7 +49,8 @@ def count_weights(graph):
     sinks = sum(op.shape.heads for op in graph.ops(Attention) if op.sinks)
     scales = sum(op.count for op in graph.ops(Experts) if op.scales)
     norms = sum(norm.width for norm in graph.norms if norm.tensor)
-    return tables + linears + experts + sinks + scales + norms
+    deltas = sum(op.taps * op.channels + op.value_heads for op in graph.ops(GatedDelta))
+    return tables + linears + deltas + experts + sinks + scales + norms
 
 
 @pytest.mark.parametrize("name", OURS)
@@ -63,7 +64,8 @@ def test_its_weights_windows_and_rope_are_those_of_transformers(name):
 
     rope = type(model.model.rotary_emb)(config)
     kinds = getattr(config, "layer_types", None)
-    for op, layer in zip(graph.ops(Attention), model.model.layers, strict=True):
+    layers = [layer for layer in model.model.layers if hasattr(layer, "self_attn")]
+    for op, layer in zip(graph.ops(Attention), layers, strict=True):
         window = getattr(layer.self_attn, "sliding_window", getattr(config, "sliding_window", None))
         assert op.window == (window or 2**30)
         assert op.scale == pytest.approx(layer.self_attn.scaling)

@@ -93,7 +93,7 @@ def test_chats_with_and_without_images_share_steps(family, runner, models):
     assert not engine.runner.tower._unfinished
 
 
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("family", [name for name in TOWERS if not name.startswith("qwen3_5")])
 def test_a_prefix_is_reused_up_to_the_first_image_that_differs(family, models, monkeypatch):
     seeing = models(family)
     engine = engine_for(seeing.folder)

@@ -28,6 +28,21 @@ LARGE_GEMMA_4 = {
     "top_k_experts": 2,
     "moe_intermediate_size": 24,
 }
+QWEN_3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 2, 1],
+    },
+}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 
@@ -60,6 +75,14 @@ LAYOUTS = {
     "qwen2": {**WINDOW, "max_window_layers": 1},
     "qwen3": {"head_dim": 24},
     "qwen3_moe": {**EXPERTS, "moe_intermediate_size": 40, "head_dim": 24, "norm_topk_prob": True},
+    "qwen3_5_text": QWEN_3_5,
+    "qwen3_5_moe_text": {
+        **QWEN_3_5,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 40,
+    },
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3_text": {
         **GEMMA,

@@ -14,6 +14,7 @@ from serve_app.assemble import load_engine
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
 from serve_app.engine.batch import Batch, Chunk
+from serve_app.engine.cache_spec import EMPTY_STATE
 from serve_app.runners.hf.linear import UnpackingLinear
 from serve_app.types import Job, SamplingParams
 
@@ -45,6 +46,9 @@ def tiny_model(folder, family="llama", dtype=torch.float32, **overrides):
         # Norms and biases start as ones and zeros, which would hide a loader that skips them.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # as it starts, a state would be forgotten within a token
+                parameter.uniform_(-5, 0)
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)
@@ -110,9 +114,11 @@ def job(prompt, generated=(), adapter=None, encoder_decoder=False, task="generat
 def logits_in_chunks(runner, tokens, sizes=None, adapter=None):
     blocks, start, rows = [9, 2, 7, 4, 0, 5, 1], 0, []
     is_long = len(tokens) > (runner.cache_spec.short_context or len(tokens))
+    slots = EMPTY_STATE, 0
     for size in sizes or [len(tokens)]:
         part = tokens[start:][:size]
-        chunk = Chunk(part, start, blocks, size, job(tokens, (), adapter), -2, is_long)
+        chunk = Chunk(part, start, blocks, size, job(tokens, (), adapter), -2, is_long, (), slots)
+        slots = slots[1], 1 - slots[1]
         rows.append(np.asarray(runner.forward(Batch.pack([chunk], runner.adapter_names))).copy())
         start += size
     runner.release(-2)

@@ -65,6 +65,14 @@ class Gemma4ByHand(ByHand):
         return {"mm_token_type_ids": (tokens == self.tokenizer.image_token_id).astype(np.int64)}
 
 
+class QwenByHand(Gemma4ByHand):
+    def process(self, images):
+        sizes = {"patch_size": 1, "size": {"shortest_edge": 4, "longest_edge": 100}}
+        media = transformers.Qwen2VLImageProcessorPil(**sizes)(images, return_tensors="np")
+        counts = media["image_grid_thw"].prod(1) // 4
+        return dict(media), ["<boi>" + "<image>" * count + "<eoi>" for count in counts]
+
+
 def tiny_vision_model(folder, family):
     tokenizer = llama_style_tokenizer()
     names = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
@@ -115,6 +123,15 @@ def tiny_vision_model(folder, family):
             tie_word_embeddings=False,
         )
         processor = Gemma4ByHand(tokenizer)
+    elif family.startswith("qwen3_5"):
+        tower = {"depth": 1, "num_heads": 2, "hidden_size": 32, "intermediate_size": 32}
+        config = transformers.AutoConfig.for_model(
+            family,
+            text_config=text | copy.deepcopy(LAYOUTS[f"{family}_text"]),
+            vision_config=tower | {"patch_size": 1, "out_hidden_size": text["hidden_size"]},
+            image_token_id=tokenizer.image_token_id,
+        )
+        processor = QwenByHand(tokenizer)
     elif family == "mistral3":
         config = transformers.Mistral3Config(
             text_config=text | copy.deepcopy(LAYOUTS["ministral3"]) | {"model_type": "ministral3"},
@@ -142,6 +159,8 @@ def tiny_vision_model(folder, family):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
+        # transformers cannot be given an answer that holds this token, so make it unlikely.
+        model.lm_head.weight[tokenizer.image_token_id] = 0
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor

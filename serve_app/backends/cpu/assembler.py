@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.backends.cpu.columns import Columns
-from serve_app.kernels.cpu.instructions import INSTRUCTION, Instruction, Opcode
+from serve_app.kernels.cpu.instructions import INSTRUCTION, Instruction, Opcode, Program
 from serve_app.kernels.cpu.matrix import Matrix
-from serve_app.kernels.cpu.program import Program
 from serve_app.models.graph import Value
 
 

@@ -1,4 +1,4 @@
-"""The instructions of an attention layer."""
+"""The instructions of attention layers, linear ones too."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from serve_app.backends.cpu.assembler import Assembler
 from serve_app.backends.cpu.packing import part_starts
 from serve_app.backends.cpu.weights import CpuWeights
 from serve_app.kernels.cpu.instructions import NONE, Opcode
+from serve_app.kernels.cpu.matrix import padded
 from serve_app.models.graph import Value
-from serve_app.models.ops import Attention, Projections, Rotary
+from serve_app.models.ops import Attention, GatedDelta, Projections, Rotary
 
 
 class AttentionCompiler:
@@ -23,6 +24,8 @@ class AttentionCompiler:
     def translate(self, op: Attention, qkv: int, output: int) -> None:
         code = self._code
         keys, values = self._keys_and_values(op, qkv)
+        if op.gated:
+            qkv, gates = self._unzip(op, qkv)
         heads = {"input": qkv, "keys": keys, "values": values, "width": op.shape.head_dim}
         if not op.causal:
             code.emit(Opcode.ATTEND_ALL, output=output, scale=op.scale, **heads)
@@ -41,6 +44,43 @@ class AttentionCompiler:
             width=len(sinks),
             sees_ahead=op.sees_ahead,
         )
+        if op.gated:
+            code.emit(Opcode.GATE, input=output, values=gates, output=output, width=op.width)
+
+    def translate_delta(self, op: GatedDelta, x: int, rates: int, output: int) -> None:
+        code = self._code
+        convolution, decay_rates, biases = map(code.constant, self._weights.deltas[op])
+        convolved = code.temporary("convolution", op.channels)
+        sizes = {
+            "layer": op.layer,
+            "key_heads": op.key_heads,
+            "width": op.key_dim,
+            "value_heads": op.value_heads,
+            "value_width": op.value_dim,
+            "taps": op.taps,
+        }
+        code.emit(Opcode.CONVOLVE, input=x, output=convolved, weight=convolution, **sizes)
+        code.emit(
+            Opcode.DELTA,
+            input=convolved,
+            output=output,
+            values=x + padded(op.channels),
+            strengths=rates,
+            steps=rates + padded(op.value_heads),
+            weight=code.constant(self._weights.norms[op.norm]),
+            epsilon=op.norm.epsilon,
+            key_weight=decay_rates,
+            value_weight=biases,
+            **sizes,
+        )
+
+    def _unzip(self, op: Attention, qkv: int) -> tuple[int, int]:
+        """The columns of its queries, and of its gates."""
+        queries = self._code.temporary("queries", op.width)
+        gates = self._code.temporary("gates", op.width)
+        sizes = {"layer": op.layer, "width": op.shape.head_dim}
+        self._code.emit(Opcode.UNZIP, input=qkv, output=queries, values=gates, **sizes)
+        return queries, gates
 
     def _keys_and_values(self, op: Attention, qkv: int) -> tuple[int, int]:
         if op.projections is Projections.Q:
@@ -78,6 +118,7 @@ class AttentionCompiler:
                 Opcode.ANGLES,
                 output=self._angles[rotary],
                 weight=self._code.constant(rotary.all_frequencies),
+                key_weight=self._code.constant(np.array(rotary.axes or [0] * pairs, np.float32)),
                 pairs=pairs,
                 scale=rotary.scale,
             )

@@ -13,9 +13,10 @@ from serve_app.backends.cpu.weights import CpuWeights
 from serve_app.engine.batch import NO_ADAPTER, Batch
 from serve_app.kernels.cpu.bidirectional import scratch_size
 from serve_app.kernels.cpu.experts import empty_routing
+from serve_app.kernels.cpu.instructions import Scratch
 from serve_app.kernels.cpu.matrix import padded
 from serve_app.kernels.cpu.memory import lazy_zeros
-from serve_app.kernels.cpu.program import Scratch, run_program
+from serve_app.kernels.cpu.program import run_program
 from serve_app.models.graph import Graph
 from serve_app.models.ops import Experts, Family
 
@@ -26,8 +27,8 @@ class CpuBackend:
     def __init__(self, family: Family, context: LoadContext) -> None:
         graph = Graph(family, context.generates)
         self.weights = CpuWeights(graph, context)
-        self.cache_spec = graph.cache_spec
-        self._cache = CpuCache(self.cache_spec, context)
+        self._cache = CpuCache(graph.cache_spec, context)
+        self.cache_spec = self._cache.spec
         self.block_count = self._cache.block_count
         self.sampler = CpuSampler(context.team)
         self._team = context.team

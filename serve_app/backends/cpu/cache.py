@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.arithmetic import ceil_div
 from serve_app.backends.context import LoadContext
 from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import CacheSpec
@@ -24,9 +25,9 @@ class CpuCache:
         # Weights as stored promise transformers' float32 results, so their cache is float32 too.
         dtype = np.dtype(np.uint16 if context.quantized else np.float32)
         block_bytes = spec.block_bytes(dtype.itemsize, head_alignment=BLOCK)
-        affordable = context.host_block_count(
-            block_bytes, spec.blocks_for(context.card.max_context)
-        )
+        per_state = ceil_div(4 * spec.state_layers * spec.state_size, block_bytes)
+        affordable = context.host_block_count(block_bytes, context.context_blocks(spec, per_state))
+        self.spec, affordable = context.share_with_states(spec, affordable, per_state)
         self.block_count = min(affordable, context.max_cache_tokens // PAGE)
         group = max(shape.group for shape in spec.shapes)
         head_dim = max(shape.head_dim for shape in spec.shapes)
@@ -35,9 +36,11 @@ class CpuCache:
         run_rows = self._run_tokens * group
         positions = max(64, context.card.max_context)
         layers, block_numbers = _lay_out_block(spec)
+        states = self.spec.state_slots + 2, spec.state_layers, spec.state_size
         self.arrays = Cache(
             layers=layers,
             blocks=lazy_zeros((self.block_count, block_numbers), dtype, huge_pages=True),
+            states=lazy_zeros(states, np.float32, huge_pages=True),
             queries=lazy_zeros((threads, run_rows, padded(head_dim)), np.float32),
             scores=lazy_zeros((threads, run_rows, spaced(positions)), np.float32),
             starts=lazy_zeros((threads, positions // PAGE + 1 + SPAN), np.int64),
@@ -54,6 +57,8 @@ class CpuCache:
             logit_rows=batch.logit_rows,
             row_starts=batch.row_starts,
             long_ropes=batch.long_ropes,
+            rope_positions=batch.rope_positions,
+            state_slots=batch.state_slots,
         )
 
 

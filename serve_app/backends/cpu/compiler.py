@@ -14,6 +14,7 @@ from serve_app.models.ops import (
     Attention,
     Embedding,
     Experts,
+    GatedDelta,
     Head,
     Linear,
     Norm,
@@ -40,7 +41,9 @@ class Compiler:
         self._attention = AttentionCompiler(self._code, weights)
         self._lora_indices = {linear: index for index, linear in enumerate(weights.lora)}
         last_readers = {value: node for node in graph.nodes for value in node.inputs}
-        last_attention = [node for node in graph.nodes if isinstance(node.op, Attention)][-1]
+        last_attention = [
+            node for node in graph.nodes if isinstance(node.op, Attention | GatedDelta)
+        ][-1]
         for node in graph.nodes:
             self._translate(node)
             if graph.hidden in node.outputs:
@@ -73,6 +76,8 @@ class Compiler:
                 self._linear(node.op, inputs[0], output)
             case Attention():
                 self._attention.translate(node.op, inputs[0], output)
+            case GatedDelta():
+                self._attention.translate_delta(node.op, inputs[0], inputs[1], output)
             case Activation():
                 code.emit(
                     _ACTIVATIONS[node.op], input=inputs[0], output=output, width=padded(width)
@@ -86,6 +91,9 @@ class Compiler:
                 x, y = inputs
                 operands = {"input": x, "values": y, "output": output, "width": width}
                 code.emit(Opcode.PRODUCT, scale=node.scale, **operands)
+            case Elementwise.GATE:
+                x, gate = inputs
+                code.emit(Opcode.GATE_ALL, input=x, values=gate, output=output, width=width)
             case Scalar():
                 [scale] = self._weights.vectors[node.op]
                 code.emit(Opcode.COPY, input=inputs[0], output=output, width=width, scale=scale)

@@ -10,7 +10,13 @@ from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.disk_cache import cached
 from serve_app.backends.cpu.packing import Packer, part_starts, stacks
 from serve_app.backends.experts import read_expert_stacks
-from serve_app.backends.parameters import read_norms, read_other_tables, read_tables, read_vectors
+from serve_app.backends.parameters import (
+    read_delta,
+    read_norms,
+    read_other_tables,
+    read_tables,
+    read_vectors,
+)
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
@@ -20,7 +26,7 @@ from serve_app.backends.reading import (
 from serve_app.kernels.cpu.matrix import DESCRIPTOR, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Experts, Linear
+from serve_app.models.ops import Experts, GatedDelta, Linear
 
 
 class CpuWeights:
@@ -47,6 +53,7 @@ class CpuWeights:
         self.token_types = read_table(context.checkpoint, graph.token_type_table)
         self.norms = read_norms(context.checkpoint, graph)
         self.vectors = read_vectors(context.checkpoint, graph)
+        self.deltas = {op: read_delta(context.checkpoint, op) for op in graph.ops(GatedDelta)}
         self.lora = {linear: self._load_lora(linear) for linear in self.linears}
 
     @property

@@ -17,7 +17,7 @@ from serve_app.backends.torch.transfer import raising_memory_error
 from serve_app.backends.torch.weights import TorchWeights
 from serve_app.engine.batch import Batch
 from serve_app.models.graph import Graph
-from serve_app.models.ops import Family
+from serve_app.models.ops import Attention, Family, GatedDelta
 from serve_app.planning.memory import stated_dtype
 
 
@@ -36,11 +36,10 @@ class TorchBackend:
         if self.devices.has_triton:
             use_gptq_kernel(self.weights.modules)
         self.sampler = TorchSampler()
-        self.cache_spec = graph.cache_spec
-        cache_devices = self.weights.layer_devices[: self.cache_spec.layer_count]
-        cache = TorchCache(self.cache_spec, cache_devices, dtype)
+        cache = self._make_cache(graph, dtype)
         self.executor = Executor(self._run_family, cache, self.devices)
-        self.executor.prepare(context, waits_for_device=bool(self.weights.experts))
+        self.executor.prepare(context, is_static=not self.weights.experts and not cache.states)
+        self.cache_spec = cache.spec
         self.block_count = cache.block_count
 
     @torch.inference_mode()
@@ -48,6 +47,12 @@ class TorchBackend:
     def forward(self, batch: Batch) -> Any:
         result = self.executor.forward(batch)
         return result if self._generates else result.cpu().numpy()
+
+    def _make_cache(self, graph: Graph, dtype: torch.dtype) -> TorchCache:
+        spec = graph.cache_spec
+        places = self.weights.op_devices
+        cache_devices = [places[op] for op in graph.ops(Attention)][: spec.layer_count]
+        return TorchCache(spec, cache_devices, dtype, [places[op] for op in graph.ops(GatedDelta)])
 
     def _run_family(
         self,

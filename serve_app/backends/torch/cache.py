@@ -1,7 +1,7 @@
 """The KV cache on torch devices, and batches in the form that its kernels take."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from serve_app.arithmetic import ceil_div
 from serve_app.backends.torch.transfer import upload
 from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import AttentionShape, CacheSpec
 from serve_app.kernels import reference
-from serve_app.kernels.reference import Layout
+from serve_app.kernels.reference import Layout, StateGroup
 
 _RUN_ROWS = 64  # query rows that share one pass over a head's keys and values
 _RUN_NUMBERS = 64 * 128  # of those rows together, which a GPU keeps in its registers
@@ -27,7 +28,11 @@ class TorchCache:
     """
 
     def __init__(
-        self, spec: CacheSpec, devices: Sequence[torch.device], dtype: torch.dtype
+        self,
+        spec: CacheSpec,
+        devices: Sequence[torch.device],
+        dtype: torch.dtype,
+        state_devices: Sequence[torch.device] = (),  # of each recurrent layer
     ) -> None:
         self.spec = spec
         self.devices = devices  # of each layer
@@ -35,6 +40,8 @@ class TorchCache:
         self.kernels: Any = reference  # or `kernels.cuda`, once it has been checked
         self.block_count = 0
         self.layers: list[Tensor] = []
+        self._state_devices = state_devices
+        self.states: list[Tensor] = []  # each recurrent layer's: [slots, numbers]
 
     @property
     def block_bytes(self) -> Counter[torch.device]:
@@ -43,10 +50,23 @@ class TorchCache:
             sizes[device] += math.prod(self._layer_shape(shape, 1)) * self.dtype.itemsize
         return sizes
 
+    @property
+    def blocks_per_state(self) -> int:
+        """On the device where a state takes the most."""
+        sizes = self.block_bytes
+        ratios = (
+            ceil_div(4 * layers * self.spec.state_size, max(1, sizes[device]))
+            for device, layers in Counter(self._state_devices).items()
+        )
+        return max(ratios, default=0)
+
     def resize(self, block_count: int) -> None:
         """Forgets what it held."""
         self.block_count = block_count
         self.layers = []  # so that the old memory is free first
+        self.states = []
+        state_shape = self.spec.state_slots + 2, self.spec.state_size
+        self.states = [torch.zeros(state_shape, device=device) for device in self._state_devices]
         kinds = list(zip(self.devices, self.spec.shapes, strict=True))
         # One allocation for all layers of a kind, since the allocator rounds each one up.
         stacks = {}
@@ -65,6 +85,7 @@ class PagedAttention:
     def __init__(self, cache: TorchCache, layout: Layout) -> None:
         self._cache = cache
         self.layout = layout
+        self.states = cache.states
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
@@ -117,6 +138,10 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
     if spec.short_context:
         long_ropes = upload(batch.long_ropes[batch.row_sequences], np.int32, device)
         layout = layout._replace(long_ropes=long_ropes)
+    if spec.state_layers:
+        layout = layout._replace(state_groups=_state_groups(batch, device))
+    if any(pictures[0].grid for pictures in batch.sequence_pictures if pictures):
+        layout = layout._replace(rope_positions=upload(batch.rope_positions, np.int32, device))
     if batch.pictures:
         layout = layout._replace(
             ends=upload(batch.ends, np.int32, device),
@@ -129,6 +154,18 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
         lengths=upload(batch.lengths, np.int32, device),
         token_types=upload(batch.token_types, np.int32, device),
     )
+
+
+def _state_groups(batch: Batch, device: torch.device) -> list[StateGroup]:
+    row_ranges = batch.row_ranges
+    by_length = defaultdict(list)
+    for sequence, rows in enumerate(row_ranges):
+        by_length[len(rows)].append(sequence)
+    groups = []
+    for sequences in by_length.values():
+        arrays = [row_ranges[index] for index in sequences], *batch.state_slots[sequences].T
+        groups.append(StateGroup(*(upload(array, np.int64, device) for array in arrays)))
+    return groups
 
 
 def _run_tokens(shape: AttentionShape) -> int:

@@ -55,18 +55,21 @@ class Executor:
         adapter_rows = upload_adapter_rows(batch, self._home)
         return self._forward(tokens, logit_rows, paged, adapter_rows).float().contiguous()
 
-    def prepare(self, context: LoadContext, waits_for_device: bool = False) -> None:
+    def prepare(self, context: LoadContext, is_static: bool = True) -> None:
         """Take the fast paths that work here, and give the cache what memory they leave.
 
-        A forward pass that reads a tensor on the host `waits_for_device`, which no graph can.
+        A forward pass that depends on values on the host is not `is_static`, and has no graphs.
         """
         if self._devices.has_triton:
             self.cache.kernels = self._attention_kernels(context.card.vocabulary)
         most_blocks = context.max_cache_tokens // self.cache.spec.block_size
-        self.cache.resize(min(self._count_blocks(context), most_blocks))
+        self.cache.spec, blocks = context.share_with_states(
+            self.cache.spec, self._count_blocks(context), self.cache.blocks_per_state
+        )
+        self.cache.resize(min(blocks, most_blocks))
         # The reference reads lengths on the host, and a graph is captured on one device.
         can_capture = self.cache.kernels is not reference and len(self._devices.all) == 1
-        if can_capture and context.generates and not waits_for_device:
+        if can_capture and context.generates and is_static:
             with or_the_reference("CUDA graphs"):
                 self.graphs = self._checked_graphs(context)
 
@@ -88,7 +91,7 @@ class Executor:
 
     def _count_blocks(self, context: LoadContext) -> int:
         config = context.config
-        context_blocks = self.cache.spec.blocks_for(context.card.max_context)
+        context_blocks = context.context_blocks(self.cache.spec, self.cache.blocks_per_state)
         if config.device == "cpu":
             return context.host_block_count(self.cache.block_bytes.total(), context_blocks)
         weights = self._devices.held()

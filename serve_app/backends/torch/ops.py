@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve_app.backends.torch.cache import PagedAttention
+from serve_app.backends.torch.delta import gated_delta
 from serve_app.backends.torch.mlp import activate, mix_experts, side_by_side
 from serve_app.backends.torch.weights import TorchWeights
 from serve_app.models.ops import (
@@ -14,6 +15,7 @@ from serve_app.models.ops import (
     Attention,
     Embedding,
     Experts,
+    GatedDelta,
     Head,
     Linear,
     Norm,
@@ -71,11 +73,12 @@ class TorchOps:
 
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
         op = attention
-        # Each is [tokens, heads, head_dim].
-        query, *others = (
-            torch.unflatten(part, 1, (-1, op.shape.head_dim))
-            for part in torch.split(qkv, list(op.qkv_widths), 1)
+        query, *others = torch.split(qkv, list(op.qkv_widths), 1)
+        # Each becomes [tokens, heads, head_dim].
+        query, gates = torch.unflatten(query, 1, (op.shape.heads, -1)).tensor_split(
+            [op.shape.head_dim], 2
         )
+        others = [torch.unflatten(part, 1, (-1, op.shape.head_dim)) for part in others]
         query_norm, key_norm = op.head_norms or (None, None)
         query = self._prepare_heads(query, query_norm, op.rotary)
         if op.query_growth:
@@ -87,7 +90,17 @@ class TorchOps:
             value = self._prepare_heads(others[-1], op.value_norm, None)
             self._paged.write(op.layer, key, value)
         options = op.scale, op.window, op.cap, self._weights.vectors.get(op), op.sees_ahead
-        return self._paged.read(op.layer, query, *options).flatten(1)
+        result = self._paged.read(op.layer, query, *options)
+        return (result * gates.sigmoid() if op.gated else result).flatten(1)
+
+    def gated_delta(self, x: Tensor, rates: Tensor, delta: GatedDelta) -> Tensor:
+        channels, gates = torch.tensor_split(x, [delta.channels], 1)
+        states = self._paged.states[delta.layer]
+        groups = self._paged.layout.state_groups or []
+        heads = gated_delta(channels, rates, delta, self._weights.deltas[delta], states, groups)
+        return (self._norm(heads, delta.norm).flatten(1) * functional.silu(gates.float())).to(
+            x.dtype
+        )
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return activate(x, activation)
@@ -101,6 +114,9 @@ class TorchOps:
 
     def multiply(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return x * _scaled(y.to(x.device), scale)
+
+    def gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
 
     def rescale(self, x: Tensor, factor: Scalar) -> Tensor:
         return x * self._weights.vectors[factor].to(x.dtype)
@@ -133,8 +149,10 @@ class TorchOps:
             if rotary.short_context:
                 assert layout.long_ropes is not None  # the cache's spec asks for them
                 frequencies = frequencies[layout.long_ropes.to(heads.device)]
-            positions = layout.positions.to(heads.device)
-            angles = positions[:, None, None].float() * frequencies[:, None]
+            positions = layout.positions[:, None]
+            if layout.rope_positions is not None:
+                positions = layout.rope_positions[:, list(rotary.axes)]
+            angles = (positions.to(heads.device).float() * frequencies)[:, None]
             self._angles[key] = (
                 _scaled(angles.cos(), rotary.scale).to(heads.dtype),
                 _scaled(angles.sin(), rotary.scale).to(heads.dtype),

@@ -12,7 +12,8 @@ from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.packing import Packer, stacks
 from serve_app.backends.experts import read_expert_stacks
 from serve_app.backends.parameters import (
-    Owner,
+    DeltaWeights,
+    read_delta,
     read_norms,
     read_other_tables,
     read_tables,
@@ -27,8 +28,8 @@ from serve_app.backends.reading import (
 from serve_app.backends.torch.devices import Devices
 from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
 from serve_app.errors import SetupError
-from serve_app.models.graph import Graph
-from serve_app.models.ops import Attention, Embedding, Experts, Linear, Norm
+from serve_app.models.graph import Graph, Op
+from serve_app.models.ops import Attention, Embedding, Experts, GatedDelta, Linear, Norm
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense, LinearWeight
 
@@ -59,6 +60,7 @@ class TorchWeights:
 
         self._home = devices.all[0]
         self.layer_devices = self._place_layers(devices)
+        self.op_devices = self._place_ops(graph)
         self.embedding.to(self._home)
         self.head.to(self._home)
         for op, modules in self._layer_modules.items():
@@ -72,20 +74,7 @@ class TorchWeights:
         for table in (graph.position_table, graph.token_type_table):
             if table and (values := read_table(checkpoint, table)) is not None:
                 self.tables[table] = to_torch(values).to(self._home, dtype)
-        self.norms: dict[Norm, Tensor] = {}
-        for norm, values in read_norms(checkpoint, graph).items():
-            # With an offset, 16 bits would lose most of what the stored weight says.
-            own_type = torch.float32 if norm.offset else dtype
-            self.norms[norm] = torch.from_numpy(values).to(self.device_of(norm.name), own_type)
-        self.vectors = {
-            op: torch.from_numpy(values).to(self._device_of_op(op))
-            for op, values in read_vectors(checkpoint, graph).items()
-        }
-        self.frequencies = {
-            (op.rotary, device): torch.from_numpy(op.rotary.all_frequencies).to(device)
-            for op, device in zip(graph.ops(Attention), self.layer_devices, strict=True)
-            if op.rotary
-        }
+        self._load_small_weights(graph)
         self.lora: dict[tuple[Linear, int], list[Tensor]] = {}  # by adapter: A and B, transposed
         for linear in self.linears:
             *starts, outputs = accumulate(linear.modules.values(), initial=0)
@@ -103,10 +92,38 @@ class TorchWeights:
         layer = _layer_of(name)
         return self._home if layer is None else self.layer_devices[layer]
 
-    def _device_of_op(self, op: Owner) -> torch.device:
-        return (
-            self.layer_devices[op.layer] if isinstance(op, Attention) else self.device_of(op.name)
-        )
+    def _place_ops(self, graph: Graph) -> dict[Op, torch.device]:
+        """Each is where the last linear op before it is."""
+        places = {}
+        device = self._home
+        for node in graph.nodes:
+            device = self.device_of(node.op.name) if isinstance(node.op, Linear) else device
+            places[node.op] = device
+        return places
+
+    def _load_small_weights(self, graph: Graph) -> None:
+        checkpoint = self._context.checkpoint
+        self.norms: dict[Norm, Tensor] = {}
+        for norm, values in read_norms(checkpoint, graph).items():
+            # With an offset, 16 bits would lose most of what the stored weight says.
+            dtype = torch.float32 if norm.offset else self._dtype
+            self.norms[norm] = torch.from_numpy(values).to(self.device_of(norm.name), dtype)
+        places = self.op_devices
+        self.vectors = {
+            op: torch.from_numpy(values).to(places[op])
+            for op, values in read_vectors(checkpoint, graph).items()
+        }
+        self.deltas = {
+            op: DeltaWeights(
+                *(torch.from_numpy(w).to(places[op]) for w in read_delta(checkpoint, op))
+            )
+            for op in graph.ops(GatedDelta)
+        }
+        self.frequencies = {
+            (op.rotary, places[op]): torch.from_numpy(op.rotary.all_frequencies).to(places[op])
+            for op in graph.ops(Attention)
+            if op.rotary
+        }
 
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
         weights = read_tables(self._context.checkpoint, graph)

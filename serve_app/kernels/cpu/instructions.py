@@ -1,4 +1,4 @@
-"""The instructions that `program.run_program` walks.
+"""The instructions that `program.run_program` walks, and the memory that they work on.
 
 Each token has a row of `Scratch.values`, and an instruction's operands are columns of that row.
 """
@@ -7,6 +7,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.kernels.cpu.experts import Routing
+
+Floats = NDArray[np.float32]
 
 NONE = -1
 
@@ -32,12 +37,17 @@ class Opcode(IntEnum):
     COPY = 14  # output = scale * input
     ADD = 15  # nothing but the sum that a norm starts with
     PRODUCT = 16  # output = input * values * scale, number by number
+    GATE = 17  # output = input * sigmoid(values)
+    GATE_ALL = 18  # the same, with one number in values
+    UNZIP = 19  # input has a layer's queries and gates head by head; output and values get each
+    CONVOLVE = 20  # see `delta.convolve`
     ATTEND = 32
     MULTIPLY = 33  # output = the packed rows times a matrix
     ADAPT = 34  # output += input times each row's LoRA pair
     LOGITS = 35  # as MULTIPLY, but into the result
     ATTEND_ALL = 36  # an encoder's attention, to the keys and values beside the queries in input
     SORT = 37  # the choices, by expert
+    DELTA = 38  # see `delta.update`; values has its gates
 
 
 class Instruction(NamedTuple):
@@ -54,16 +64,22 @@ class Instruction(NamedTuple):
     angles: int = NONE
     keys: int = NONE
     values: int = NONE
+    strengths: int = NONE  # of the delta rule's updates, before their sigmoid
+    steps: int = NONE  # of its decay, before their softplus
     # Places in `Program`'s arrays:
     matrix: int = NONE  # for one that works by rows: pack its output as this matrix's input
     lora: int = NONE
     # A norm's weight; sinks; experts' scales; or RoPE's frequencies and then its long ones:
     weight: int = NONE
-    key_weight: int = NONE  # of the keys' norm, where `weight` is that of the queries'
-    value_weight: int = NONE
+    key_weight: int = NONE  # the keys' norm's; the axis of each of RoPE's pairs; or decay rates
+    value_weight: int = NONE  # the values' norm's, or the biases of the decay's steps
     # Numbers:
     width: int = 0
     pairs: int = 0  # that RoPE turns, at the start of each head
+    key_heads: int = 0  # of the delta rule, where `width` is that of a key
+    value_heads: int = 0
+    value_width: int = 0
+    taps: int = 0
     layer: int = 0
     window: int = 0
     period: int = 0  # queries grow by 1 + scale * log(1 + position // period), if it is not 0
@@ -76,3 +92,23 @@ class Instruction(NamedTuple):
 
 
 INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
+
+
+class Program(NamedTuple):
+    """A model, as the kernel takes it."""
+
+    instructions: NDArray[np.void]
+    matrices: NDArray[np.void]  # descriptors
+    constants: Floats  # the norms' weights, the sinks and RoPE's frequencies, end to end
+    adapters: NDArray[np.void]  # [linear ops, adapters, 2] descriptors of LoRA's A and B
+
+
+class Scratch(NamedTuple):
+    """The kernel's working memory."""
+
+    values: Floats  # [rows, columns]
+    packed: Floats  # [rows, widest input]: the input of the next product
+    low_rank: Floats  # [rows, highest rank]
+    heads: Floats  # [threads, room for one head of one sequence], for `ATTEND_ALL`
+    routing: Routing
+    nanoseconds: NDArray[np.int64]  # by kind of work, summed over all steps

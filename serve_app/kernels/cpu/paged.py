@@ -28,6 +28,8 @@ class Step(NamedTuple):
     logit_rows: Ints
     row_starts: Ints  # [sequences + 1]
     long_ropes: Ints  # [sequences]: 1 for those that take RoPE's frequencies for a long context
+    rope_positions: Ints  # [rows, 3]
+    state_slots: Ints  # [sequences, 2]: the one to read, and the one to write
 
 
 class Cache(NamedTuple):
@@ -35,6 +37,7 @@ class Cache(NamedTuple):
 
     layers: NDArray[np.void]  # of type `LAYER`
     blocks: NDArray[Any]  # [blocks, numbers]
+    states: Floats  # [slots, recurrent layers, numbers]
     queries: Floats  # scratch [threads, rows of a run * group, padded head_dim]
     scores: Floats  # scratch [threads, rows of a run * group, context]
     starts: NDArray[np.int64]  # scratch [threads, pages of the context + SPAN]

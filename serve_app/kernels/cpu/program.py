@@ -4,44 +4,24 @@ Starting the threads takes longer than many an op, so a step starts them once. A
 only data here, one compiled kernel serves every family.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import bidirectional, experts, paged, rowwise
-from serve_app.kernels.cpu.experts import END, EXPERT, FIRST, Routing
-from serve_app.kernels.cpu.instructions import NONE, Opcode
-from serve_app.kernels.cpu.jit import inlined, kernel, routine
-from serve_app.kernels.cpu.linear import multiply, pack_input, rows_at
+from serve_app.kernels.cpu import bidirectional, delta, experts, paged
+from serve_app.kernels.cpu.experts import END, EXPERT, FIRST
+from serve_app.kernels.cpu.instructions import NONE, Opcode, Program, Scratch
+from serve_app.kernels.cpu.jit import inlined, kernel
+from serve_app.kernels.cpu.linear import multiply, rows_at
 from serve_app.kernels.cpu.paged import Cache, Step
+from serve_app.kernels.cpu.row_stage import own_states, run_on_rows
 from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
 LINEAR_TIME, ATTENTION_TIME, ROWWISE_TIME = range(3)
-
-
-class Program(NamedTuple):
-    """A model, as the kernel takes it."""
-
-    instructions: NDArray[np.void]
-    matrices: NDArray[np.void]  # descriptors
-    constants: Floats  # the norms' weights, the sinks and RoPE's frequencies, end to end
-    adapters: NDArray[np.void]  # [linear ops, adapters, 2] descriptors of LoRA's A and B
-
-
-class Scratch(NamedTuple):
-    """The kernel's working memory."""
-
-    values: Floats  # [rows, columns]
-    packed: Floats  # [rows, widest input]: the input of the next product
-    low_rank: Floats  # [rows, highest rank]
-    heads: Floats  # [threads, room for one head of one sequence], for `ATTEND_ALL`
-    routing: Routing
-    nanoseconds: NDArray[np.int64]  # by kind of work, summed over all steps
 
 
 @kernel
@@ -62,7 +42,7 @@ def run_program(
             rows *= op.top_k
         if op.opcode < Opcode.ATTEND.value:
             while claim(worker, rows):
-                _run_on_rows(worker, op, program, step, scratch, cache)
+                run_on_rows(worker, op, program, step, scratch, cache)
             work = ROWWISE_TIME
         elif op.opcode == Opcode.ATTEND.value:
             columns = op.input, op.output
@@ -72,6 +52,9 @@ def run_program(
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ATTEND_ALL.value:
             _attend_all(worker, op, step.row_starts, scratch, cache.layers[0].heads)
+            work = ATTENTION_TIME
+        elif op.opcode == Opcode.DELTA.value:
+            _update_states(worker, op, program.constants, step, values, cache.states)
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ADAPT.value:
             _adapt(worker, op, program.adapters[op.lora], scratch, adapters[op.gathered], rows)
@@ -92,94 +75,6 @@ def run_program(
         lap(worker, scratch.nanoseconds, work)
 
 
-@routine
-def _run_on_rows(
-    worker: Worker, op: Any, program: Program, step: Step, scratch: Scratch, cache: Cache
-) -> None:
-    """One call for all that were claimed: passing these tuples takes longer than a norm does."""
-    for row in range(worker[START], worker[STOP]):
-        _run_on_row(worker, op, program, step, scratch, cache, row)
-
-
-@inlined
-def _run_on_row(
-    worker: Worker, op: Any, program: Program, step: Step, scratch: Scratch, cache: Cache, row: int
-) -> None:
-    values = scratch.values[row]
-    x = values[op.input :]
-    out = values[op.output :]
-    weight = program.constants[op.weight :][: op.width]
-    routing = scratch.routing
-    choices = slice(row * op.top_k, (row + 1) * op.top_k)
-    if op.residual != NONE:
-        rowwise.add(values[op.residual :], x, op.scale, op.width, values[op.total :])
-        x = values[op.total :]
-    if op.opcode == Opcode.RMS_NORM.value:
-        rowwise.rms_norm(x, weight, op.epsilon, out)
-    elif op.opcode == Opcode.LAYER_NORM.value:
-        rowwise.layer_norm(x, weight, program.constants[op.weight + op.width :], op.epsilon, out)
-    elif op.opcode == Opcode.SWIGLU.value:
-        rowwise.swiglu(x, op.width, out)
-    elif op.opcode == Opcode.CLAMPED_SWIGLU.value:
-        rowwise.clamped_swiglu(x, op.width, op.cap, out)
-    elif op.opcode == Opcode.GEGLU.value:
-        rowwise.geglu(x, op.width, out)
-    elif op.opcode == Opcode.GELU.value:
-        rowwise.gelu(x, op.width, out)
-    elif op.opcode == Opcode.GELU_TANH.value:
-        rowwise.gelu_tanh(x, op.width, out)
-    elif op.opcode == Opcode.CACHE_KV.value:
-        _cache_kv(worker, op, program.constants, step, cache, values, row)
-    elif op.opcode == Opcode.ANGLES.value:
-        first = op.weight + step.long_ropes[step.sequences[row]] * op.pairs
-        frequencies = program.constants[first:][: op.pairs]
-        rowwise.rotary_angles(step.positions[row], frequencies, op.scale, out)
-    elif op.opcode == Opcode.GATHER.value:
-        rowwise.copy(scratch.values[step.logit_rows[row]][op.input :], op.width, out)
-    elif op.opcode == Opcode.COPY.value:
-        rowwise.scaled_copy(x, op.scale, op.width, out)
-    elif op.opcode == Opcode.PRODUCT.value:
-        rowwise.product(x, values[op.values :], op.scale, op.width, out)
-    elif op.opcode == Opcode.CHOOSE.value:
-        shares = routing.shares[choices]
-        experts.choose(x[: op.width], op.normalized, weight, routing.experts[choices], shares)
-    elif op.opcode == Opcode.SPREAD.value:
-        rowwise.copy(scratch.values[routing.sources[row] // op.top_k][op.input :], op.width, out)
-    elif op.opcode == Opcode.COMBINE.value:
-        shares = routing.shares[choices]
-        experts.combine(scratch.values, op.input, routing.places[choices], shares, op.width, out)
-    if op.matrix != NONE:
-        expert = routing.experts[routing.sources[row]] if op.by_choice else 0
-        pack_input(program.matrices[op.matrix + expert], out, scratch.packed[row])
-
-
-@inlined
-def _cache_kv(
-    worker: Worker, op: Any, constants: Floats, step: Step, cache: Cache, values: Floats, row: int
-) -> None:
-    shape = cache.layers[op.layer]
-    _norm_and_rotate(op, constants, op.weight, op.pairs, values, op.input, shape.heads)
-    if op.period:
-        growth = 1 + op.scale * math.log(1 + step.positions[row] // op.period)
-        rowwise.scaled_copy(values[op.input :], growth, shape.heads * op.width, values[op.input :])
-    if op.keys != NONE:
-        _norm_and_rotate(op, constants, op.key_weight, op.pairs, values, op.keys, shape.kv_heads)
-        _norm_and_rotate(op, constants, op.value_weight, 0, values, op.values, shape.kv_heads)
-        paged.write(worker, cache, step, op.layer, row, values[op.keys :], values[op.values :])
-
-
-@routine
-def _norm_and_rotate(
-    op: Any, constants: Floats, weight: int, pairs: int, values: Floats, column: int, heads: int
-) -> None:
-    for head in range(heads):
-        vector = values[column + head * op.width :]
-        if weight != NONE:
-            rowwise.rms_norm(vector, constants[weight:][: op.width], op.epsilon, vector)
-        if pairs:
-            rowwise.rotate(vector, values[op.angles :], pairs)
-
-
 @inlined
 def _attend_all(worker: Worker, op: Any, row_starts: Ints, scratch: Scratch, heads: int) -> None:
     while claim(worker, (len(row_starts) - 1) * heads):
@@ -189,6 +84,17 @@ def _attend_all(worker: Worker, op: Any, row_starts: Ints, scratch: Scratch, hea
             at = head * op.width
             columns = op.input + at, op.keys + at, op.values + at, op.output + at
             bidirectional.attend(rows, columns, op.width, op.scale, scratch.heads[worker[THREAD]])
+
+
+@inlined
+def _update_states(
+    worker: Worker, op: Any, constants: Floats, step: Step, values: Floats, states: Floats
+) -> None:
+    while claim(worker, len(step.state_slots) * op.value_heads):
+        for item in range(worker[START], worker[STOP]):
+            sequence, head = divmod(item, op.value_heads)
+            rows, old, new = own_states(step, states, op.layer, sequence)
+            delta.update(op, constants, values, head, rows, old, new)
 
 
 @inlined

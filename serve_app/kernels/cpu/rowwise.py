@@ -37,6 +37,13 @@ def product(x: Row, y: Row, scale: float, size: int, out: Row) -> None:
 
 
 @routine
+def sigmoid_gate(x: Row, gates: Row, one_gate: bool, size: int, out: Row) -> None:
+    for i in range(0, size, LANES):
+        gate = v.splat(gates[0]) if one_gate else v.load(gates, i)
+        v.store(out, i, v.load(x, i) / (v.splat(1) + v.exp(v.splat(0) - gate)))
+
+
+@routine
 def rms_norm(x: Row, weight: Row, epsilon: float, out: Row) -> None:
     whole = len(weight) // LANES * LANES
     squares = v.splat(0)
@@ -84,11 +91,13 @@ def scaled_copy(x: Row, scale: float, size: int, out: Row) -> None:
 
 
 @routine
-def rotary_angles(position: int, frequencies: Row, scale: float, out: Row) -> None:
+def rotary_angles(
+    position: NDArray[np.int32], axes: Row, frequencies: Row, scale: float, out: Row
+) -> None:
     """The cosines, and then the sines. The angle is a float32, as in transformers."""
     half = len(frequencies)
     for i in range(half):
-        angle = np.float32(position) * frequencies[i]
+        angle = np.float32(position[int(axes[i])]) * frequencies[i]
         out[i] = math.cos(angle) * scale
         out[half + i] = math.sin(angle) * scale
 

@@ -26,7 +26,7 @@ SHAPES = {
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2},
     **{
         name: {"family": name, **LAYOUTS[name]}
-        for name in ("gemma2", "gemma4_text", "gpt_oss", "qwen3_moe")
+        for name in ("gemma2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text")
     },
 }
 

@@ -8,8 +8,10 @@ from serve_app.engine.core import Engine
 from serve_app.errors import SetupError
 from serve_app.runners.hf import probe
 from serve_app.weights.files import ModelFiles
+from tests.support.families import LARGE_GEMMA_4
 from tests.support.models import (
     PROMPTS,
+    TINY,
     check_greedy,
     engine_for,
     finish,
@@ -19,6 +21,7 @@ from tests.support.models import (
     relative_error,
     tiny_model,
 )
+from tests.support.vision import VISION
 
 MOE = {"num_experts_per_tok": 2}
 WINDOW = {"sliding_window": 20}
@@ -79,6 +82,24 @@ def test_the_probe_catches_what_the_config_does_not_show(quantize, tmp_path, mon
     monkeypatch.setattr(probe, "check_config", lambda *args: None)
     with pytest.raises(SetupError, match="differs from its plain forward pass"):
         engine_for(tmp_path, runner="paged", quantize=quantize)
+
+
+def test_gemma_4_whose_layers_differ_can_be_left_to_transformers(tmp_path):
+    model = tiny_model(tmp_path, "gemma4_text", **LARGE_GEMMA_4)
+    check_greedy(model, engine_for(tmp_path, runner="generic"))
+
+
+def test_llama_4_serves_text(tmp_path):
+    text = TINY | {"head_dim": 16, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    vision = VISION | {"intermediate_size": 128, "vision_output_dim": 32}
+    vision |= {"projector_input_dim": 32, "projector_output_dim": 32}
+    torch.manual_seed(0)
+    config = transformers.Llama4Config(text_config=text, vision_config=vision)
+    model = transformers.Llama4ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    engine = engine_for(tmp_path)
+    assert engine.runner.name == "generic"
+    check_greedy(model, engine)
 
 
 def test_dynamic_rope_falls_back(tmp_path):
