@@ -50,6 +50,9 @@ class ImageLayout(NamedTuple):
             problem = "The chat template did not write one place for each image in 'messages'."
             raise RequestError(problem, "messages")
         is_joint = self.joint_tokens > 0
+        if is_joint and max(counts) > self.joint_tokens:  # a step has room for no more
+            problem = f"An image in 'messages' takes more than {self.joint_tokens} tokens."
+            raise RequestError(problem, "messages")
         shares = np.split(positions, np.cumsum(counts[:-1], dtype=np.intp))
         return [
             Picture(

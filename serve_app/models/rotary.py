@@ -28,7 +28,7 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
         kind = f"partial {kind}"
     base = rope["rope_theta"]
     pairs = np.arange(head_dim // 2)
-    frequencies = 1 / _periods(base, head_dim)
+    frequencies = np.reciprocal(_periods(base, head_dim))
     trained = rope.get("original_max_position_embeddings") or rope["max_position_embeddings"]
 
     # Every scaling slows the slow pairs by `factor`. `kept` is how far each pair is spared.

@@ -143,6 +143,13 @@ def test_images_that_the_prompt_has_no_room_for_cost_only_their_request(models):
     seeing.check(good, answer)
 
 
+def test_a_picture_that_no_step_has_room_for_is_refused(models):
+    seeing = models("gemma3")
+    one = seeing.job(FIRST, "is")
+    [refused] = finish(engine_for(seeing.folder), replace(one, prompt=one.prompt * 2))
+    assert "more than 16 tokens" in str(refused.error)
+
+
 def test_an_image_too_large_for_memory_fails_alone(models, monkeypatch):
     seeing = models("gemma3")
     engine = engine_for(seeing.folder)

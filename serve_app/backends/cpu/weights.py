@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.disk_cache import cached
+from serve_app.backends.cpu.experts import read_expert_stacks
 from serve_app.backends.cpu.packing import Packer, part_starts, stacks
-from serve_app.backends.experts import read_expert_stacks
 from serve_app.backends.parameters import (
     read_delta,
     read_norms,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from serve_app.backends.context import LoadContext
+from serve_app.backends.cpu.experts import read_expert_stacks
 from serve_app.backends.cpu.packing import Packer, stacks
-from serve_app.backends.experts import read_expert_stacks
 from serve_app.backends.parameters import (
     DeltaWeights,
     read_delta,
@@ -53,7 +53,8 @@ class TorchWeights:
         self.linears = {linear: self._load_linear(linear) for linear in graph.ops(Linear)}
         # So have an expert's gate and up, which its down follows.
         self.experts = {op: self._load_experts(op) for op in graph.ops(Experts)}
-        self._layer_modules: dict[Linear | Experts, nn.ModuleList] = {**self.linears}
+        self._layer_modules: dict[Linear | Experts, nn.ModuleList] = {}
+        self._layer_modules.update(self.linears.items())
         self._layer_modules.update(self.experts.items())
 
         self._other_tables = [self._load_table(w) for w in read_other_tables(checkpoint, graph)]

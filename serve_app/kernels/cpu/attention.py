@@ -149,7 +149,7 @@ def _soft_cap(row: NDArray[np.float32], start: int, stop: int, cap: float) -> No
 
 @routine
 def _softmax(
-    row: NDArray[np.float32], start: int, first: int, end: int, stop: int, sink: float
+    row: NDArray[np.float32], start: int, first: int, end: int, stop: int, sink: Any
 ) -> None:
     """Softmax of row[first:end] and `sink`. The rest of row[start:stop] becomes 0."""
     for i in range(start, first):

@@ -29,7 +29,7 @@ class Routing(NamedTuple):
     places: Ints  # [choices]: where sorting has put it
     # Sorted:
     sources: Ints  # [choices]: an index into the three above
-    groups: Ints  # [experts, 3]: first those that were chosen, each with its range of places
+    groups: NDArray[np.int64]  # [experts, 3]: first those that were chosen, with their places
     counts: Ints  # scratch [experts]
 
 
@@ -39,7 +39,7 @@ def empty_routing(choices: int, experts: int) -> Routing:
         shares=np.zeros(choices, np.float32),
         places=np.zeros(choices, np.int32),
         sources=np.zeros(choices, np.int32),
-        groups=np.zeros((experts, 3), np.int32),
+        groups=np.zeros((experts, 3), np.int64),
         counts=np.zeros(experts, np.int32),
     )
 

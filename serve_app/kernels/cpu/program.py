@@ -110,7 +110,7 @@ def _multiply_by_experts(
     for index in range(min(choices, op.width)):
         group = scratch.routing.groups[index]
         matrix = matrices[op.matrix + group[EXPERT]]
-        multiply(worker, matrix, packed, out, np.int64(group[FIRST]), np.int64(group[END]), False)
+        multiply(worker, matrix, packed, out, group[FIRST], group[END], False)
 
 
 @inlined

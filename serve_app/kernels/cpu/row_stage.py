@@ -73,7 +73,7 @@ def _run_on_row(
             rowwise.scaled_copy(x[2 * at :], 1.0, op.width, out[at:])
             rowwise.scaled_copy(x[2 * at + op.width :], 1.0, op.width, values[op.values + at :])
     elif op.opcode == Opcode.CONVOLVE.value:
-        rows, old, new = own_states(step, cache.states, op.layer, np.int64(step.sequences[row]))
+        rows, old, new = own_states(step, cache.states, op.layer, step.sequences[row])
         delta.convolve(op, program.constants[op.weight :], scratch.values, row, rows, old, new)
     elif op.opcode == Opcode.CHOOSE.value:
         shares = routing.shares[choices]

@@ -120,6 +120,8 @@ class GenericRunner(TransformersRunner):
         """They bound how many tokens the sequences' own caches hold together."""
         config = self.config.get_text_config()
         layers = getattr(config, "num_hidden_layers", 32)
+        if config.is_heterogeneous:  # as Gemma 4's, whose first layer has the most keys
+            config = config.per_layer_config[0]
         heads = getattr(config, "num_attention_heads", None) or 1
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_dim = getattr(config, "hidden_size", 4096) // heads

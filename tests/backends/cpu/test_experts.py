@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from serve_app.backends import experts
-from serve_app.backends.cpu import disk_cache, weights
+from serve_app.backends.cpu import disk_cache, experts, weights
 from serve_app.engine.batch import Batch, Chunk
 from serve_app.kernels.cpu.matrix import NumberType
 from tests.support.families import LAYOUTS
