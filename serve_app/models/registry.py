@@ -52,9 +52,6 @@ _UPSTREAMED_CODE = ("modeling_phi3.Phi3ForCausalLM",)
 
 def family_for(config: Mapping[str, Any], generates: bool = True) -> Family:
     """Raises UnsupportedError for anything that the ops would not compute exactly."""
-    own_code = config.get("auto_map") or {}
-    if own_code and not str(own_code.get("AutoModelForCausalLM")).endswith(_UPSTREAMED_CODE):
-        raise UnsupportedError("the checkpoint has model code of its own")
     tower = TOWERS.get(config.get("model_type", "")) if generates else None
     try:
         family = _text_family(tower.text_config(config) if tower else config)
@@ -64,6 +61,9 @@ def family_for(config: Mapping[str, Any], generates: bool = True) -> Family:
         raise UnsupportedError(f"config.json lacks {error}") from None
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
         raise UnsupportedError(f"config.json has a value that makes no sense: {error}") from None
+    own_code = config.get("auto_map") or {}
+    if own_code and not str(own_code.get("AutoModelForCausalLM")).endswith(_UPSTREAMED_CODE):
+        raise UnsupportedError("the checkpoint has model code of its own")
     Graph(family, generates)  # refuses sizes that an op cannot take
     return family
 
