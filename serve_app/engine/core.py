@@ -64,7 +64,10 @@ class Engine:
         elif sequence.is_full and not sequence.has_prompt_to_score:
             sequence.progress.finish_reason = "length"
         else:
-            self.scheduler.add(sequence)
+            try:
+                self.scheduler.add(sequence)
+            except RequestError as error:
+                sequence.progress.error = error
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
@@ -83,7 +86,7 @@ class Engine:
         decoding = sum(sequence.is_decoding for sequence in schedule)
         try:
             with self._pacer.timing(decoding, tokens - decoding):
-                if self.runner.cache_spec.can_undo_step:
+                if self.runner.cache_spec.can_retry_step:
                     self._run(schedule, drafts)
                 else:  # no chunk can be retried, so no failure may touch a second one
                     for sequence, chunk in schedule.items():
@@ -221,6 +224,7 @@ class Engine:
     def _back_off(self, tokens: int) -> None:
         """Preempt, and halve the next steps. What fails alone, in its least step, is not served."""
         running = self.scheduler.running
+        tokens = min(tokens, self._token_limit)  # a picture may have stretched the step
         cannot_shrink = tokens == 1 or not self.runner.cache_spec.causal
         if cannot_shrink and len(running) == 1:
             self._fail(running[0], "The model ran out of memory.")
@@ -228,7 +232,7 @@ class Engine:
             return
         # An encoder's step may have been above the limit, since its oldest text goes whole.
         self._token_limit = max(1, min(tokens, self._token_limit) // 2)
-        if not self.runner.cache_spec.can_undo_step:
+        if not self.runner.cache_spec.can_retry_step:
             while running:  # any of their caches may be half-written
                 self.scheduler.preempt(running[-1])
         elif len(running) > 1:

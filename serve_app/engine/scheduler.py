@@ -10,10 +10,11 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from serve_app.arithmetic import ceil_div
-from serve_app.engine.batch import Chunk
+from serve_app.engine.batch import NO_STATES, Chunk
 from serve_app.engine.block_pool import BlockPool
 from serve_app.engine.runner import Runner
 from serve_app.engine.sequence import Sequence
+from serve_app.engine.states import StatePool
 
 Schedule: TypeAlias = dict[Sequence, Chunk]
 
@@ -28,15 +29,21 @@ class Scheduler:
     def __init__(self, runner: Runner, max_batch: int) -> None:
         self.pool = BlockPool(runner.block_count)
         self.block_size = runner.cache_spec.block_size
-        self.max_batch = max_batch
+        self.states = StatePool(runner.cache_spec) if runner.cache_spec.state_layers else None
+        self.max_batch = min(max_batch, self.states.max_sequences) if self.states else max_batch
         self.max_context = min(runner.max_context, runner.block_count * self.block_size)
         self.waiting: list[Sequence] = []  # both are oldest first
         self.running: list[Sequence] = []
         self._runner = runner
         self._reuses_prefixes = runner.cache_spec.can_reuse_prefix
+        self._short_context = runner.cache_spec.short_context
         self._ids = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
+        """Raises RequestError if its images do not fit its prompt."""
+        images = self._runner.cache_spec.images
+        if images and sequence.job.media:
+            sequence.pictures = images.pictures(sequence.job)
         sequence.id = next(self._ids)
         self.waiting.append(sequence)
 
@@ -44,6 +51,8 @@ class Scheduler:
         """Long prompts get only their part of the token budget, unless they are alone."""
         if not self._runner.cache_spec.causal:
             return self._schedule_whole(budget)
+        if self._short_context:
+            self._restart_outgrown(self._short_context)
         counts: dict[Sequence, int] = {}
         for sequence in self.running:  # making room removes only from its end
             has_room = self._make_room(sequence)
@@ -53,10 +62,12 @@ class Scheduler:
         if not counts and all(map(_is_long, prompts)):
             long_prompt_budget = budget
         counts |= self._divide(prompts, budget - len(counts), long_prompt_budget)
-        return {sequence: _next_chunk(sequence, count) for sequence, count in counts.items()}
+        return {sequence: self._next_chunk(sequence, count) for sequence, count in counts.items()}
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Find room for up to `count` tokens past its last, at nobody's cost. Returns how many."""
+        if self._short_context and not sequence.long_rope:
+            count = min(count, self._short_context - len(sequence.tokens))
         self._grow(sequence, len(sequence.tokens) + count)
         return min(count, len(sequence.blocks) * self.block_size - len(sequence.tokens))
 
@@ -67,8 +78,12 @@ class Scheduler:
         if self._reuses_prefixes:
             for index in range(full_before, sequence.num_computed_tokens // self.block_size):
                 self.pool.publish(sequence.blocks[index], sequence.digest(index, self.block_size))
+        if self.states:
+            self.states.advance(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        if self.states:
+            self.states.remove(sequence)
         if sequence in self.running:
             self.running.remove(sequence)
             self._runner.release(sequence.id)
@@ -83,6 +98,13 @@ class Scheduler:
         self.remove(sequence)
         insort(self.waiting, sequence, key=_BY_ARRIVAL)
 
+    def _restart_outgrown(self, short_context: int) -> None:
+        """A sequence that has become long is computed again, as transformers does it."""
+        for sequence in self.running + self.waiting:
+            if len(sequence.tokens) > short_context and not sequence.long_rope:
+                self.preempt(sequence)
+                sequence.switch_to_long_rope()
+
     def _schedule_whole(self, budget: int) -> Schedule:
         """The oldest prompt, however long it is; and then the shortest, within the budget."""
         prompts = sorted(self.running + self.waiting, key=_BY_ARRIVAL)
@@ -92,7 +114,7 @@ class Scheduler:
                 budget -= len(sequence.tokens)
             if budget <= 0 or not (sequence.blocks or self._admit(sequence)):
                 break
-            schedule[sequence] = _next_chunk(sequence, len(sequence.tokens))
+            schedule[sequence] = self._next_chunk(sequence, len(sequence.tokens))
         return schedule
 
     def _ready_prompts(self) -> list[Sequence]:
@@ -127,8 +149,9 @@ class Scheduler:
             else:
                 prompts.remove(sequence)
             given = counts.get(sequence, 0)
-            count = min(room, _longest_chunk(sequence) - given)
+            count = max(0, min(room, self._longest_chunk(sequence) - given))
             if count:
+                count += _rest_of_picture(sequence, given + count)
                 counts[sequence] = given + count
             budget -= count
             if _is_long(sequence):
@@ -165,11 +188,15 @@ class Scheduler:
         if len(self.running) >= self.max_batch:
             return False
         size = self.block_size
-        prefix = (sequence.digest(index, size) for index in range(self._reusable_blocks(sequence)))
+        digests = (sequence.digest(index, size) for index in range(self._reusable_blocks(sequence)))
+        cached = list(itertools.takewhile(self.pool.is_published, digests))
+        prefix = self.states.reusable(cached) if self.states else cached
         # Blocks for the whole prompt, so that no prefill is begun only to be preempted.
         allocation = self.pool.acquire(ceil_div(len(sequence.tokens), size), prefix)
         if allocation is None:
             return False
+        if self.states:
+            self.states.admit(sequence, prefix, len(cached))
         reused_tokens = allocation.num_reused * size
         sequence.blocks = allocation.blocks
         sequence.num_computed_tokens = reused_tokens
@@ -199,6 +226,28 @@ class Scheduler:
             sequence.blocks += allocation.blocks
         return allocation is not None
 
+    def _longest_chunk(self, sequence: Sequence) -> int:
+        count = self.states.longest_chunk(sequence) if self.states else sequence.num_pending_tokens
+        if sequence.job.task == "embed":
+            return count
+        without_logits = sequence.next_logits_position - sequence.num_computed_tokens
+        return min(count, without_logits + _MAX_SCORED_ROWS)
+
+    def _next_chunk(self, sequence: Sequence, count: int) -> Chunk:
+        start = sequence.num_computed_tokens
+        end = start + count
+        return Chunk(
+            tokens=sequence.tokens[start:end],
+            start=start,
+            blocks=sequence.blocks,
+            num_logits=max(0, end - sequence.next_logits_position),
+            job=sequence.job,
+            sequence_id=sequence.id,
+            long_rope=sequence.long_rope,
+            pictures=sequence.pictures,
+            state_slots=self.states.slots(sequence) if self.states else NO_STATES,
+        )
+
 
 def _is_long(sequence: Sequence) -> bool:
     return len(sequence.tokens) - sequence.num_prefix_tokens > _LONG_PROMPT
@@ -213,21 +262,7 @@ def _next_in_turn(prompts: list[Sequence]) -> Sequence:
     return chosen
 
 
-def _longest_chunk(sequence: Sequence) -> int:
-    if sequence.job.task == "embed":
-        return sequence.num_pending_tokens
-    without_logits = sequence.next_logits_position - sequence.num_computed_tokens
-    return min(sequence.num_pending_tokens, without_logits + _MAX_SCORED_ROWS)
-
-
-def _next_chunk(sequence: Sequence, count: int) -> Chunk:
-    start = sequence.num_computed_tokens
-    end = start + count
-    return Chunk(
-        tokens=sequence.tokens[start:end],
-        start=start,
-        blocks=sequence.blocks,
-        num_logits=max(0, end - sequence.next_logits_position),
-        job=sequence.job,
-        sequence_id=sequence.id,
-    )
+def _rest_of_picture(sequence: Sequence, count: int) -> int:
+    """The tokens that must join the next `count`, even beyond the budget, since those see them."""
+    end = sequence.num_computed_tokens + count
+    return sum(picture.end - end for picture in sequence.pictures_in(end, end) if picture.is_joint)

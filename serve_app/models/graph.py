@@ -1,15 +1,47 @@
 """A family's forward pass as data. Its weights and its cache are read off that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import TypeAlias, TypeVar
 
 from serve_app.engine.cache_spec import CacheSpec
 from serve_app.errors import UnsupportedError
-from serve_app.models.ops import Activation, Attention, Embedding, Family, Head, Linear, Norm
+from serve_app.models.ops import (
+    Activation,
+    Attention,
+    Embedding,
+    Experts,
+    Family,
+    GatedDelta,
+    Head,
+    Linear,
+    Norm,
+    Projections,
+    Scalar,
+)
+from serve_app.models.vision import WithImages
 
-Op: TypeAlias = Embedding | Norm | Linear | Attention | Activation | Head
+
+class Elementwise(Enum):
+    """An op on two values."""
+
+    ADD = auto()
+    MULTIPLY = auto()
+    GATE = auto()
+
+
+@dataclass(frozen=True)
+class Part:
+    """The op that takes some of a value's columns."""
+
+    start: int
+
+
+Weighted: TypeAlias = Embedding | Norm | Linear | Attention | GatedDelta | Experts | Scalar | Head
+Op: TypeAlias = Weighted | Activation | Elementwise | Part
 Kind = TypeVar("Kind", bound=Op)
 
+_LANES = 16
 _ALIGNMENT = 32  # the kernels pad each module's outputs to this, and cannot pad inside a module
 
 
@@ -40,6 +72,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.position_table: Embedding | None = None
         self.token_type_table: Embedding | None = None
+        self.images = family.images if isinstance(family, WithImages) else None
         self.hidden = family.forward(self)
         if generates:
             family.logits(self, self.hidden)
@@ -52,7 +85,12 @@ class Graph:
 
     @property
     def embedding(self) -> Embedding:
-        return next(table for table in self.ops(Embedding) if table is not self.position_table)
+        return self.token_tables[0]
+
+    @property
+    def token_tables(self) -> list[Embedding]:
+        """The embedding, and any others with a row for each token id."""
+        return [table for table in self.ops(Embedding) if table is not self.position_table]
 
     @property
     def head(self) -> Head | None:
@@ -61,7 +99,8 @@ class Graph:
     @property
     def norms(self) -> list[Norm]:
         head_norms = [norm for op in self.ops(Attention) for norm in op.head_norms or ()]
-        return self.ops(Norm) + head_norms
+        value_norms = [op.value_norm for op in self.ops(Attention) if op.value_norm]
+        return self.ops(Norm) + head_norms + value_norms + [op.norm for op in self.ops(GatedDelta)]
 
     @property
     def module_shapes(self) -> dict[str, tuple[int, int]]:
@@ -74,10 +113,17 @@ class Graph:
 
     @property
     def cache_spec(self) -> CacheSpec:
-        layers = self.ops(Attention)
+        layers = [op for op in self.ops(Attention) if op.projections is not Projections.Q]
         if not layers[0].causal:
             return CacheSpec.of_encoder(layers[0].shape)
-        return CacheSpec.paged((op.shape, op.window) for op in layers)
+        spec = CacheSpec.paged((op.shape, op.window) for op in layers)
+        if deltas := self.ops(GatedDelta):
+            size = max(op.state_size for op in deltas)
+            spec = replace(spec, can_undo_step=False, state_layers=len(deltas), state_size=size)
+        rotary = layers[0].rotary
+        return replace(
+            spec, short_context=rotary.short_context if rotary else None, images=self.images
+        )
 
     def embed(self, embedding: Embedding, scale: float = 1.0) -> Value:
         return self._add(embedding, (), (embedding.width,), scale)
@@ -102,14 +148,45 @@ class Graph:
 
     def attention(self, qkv: Value, attention: Attention) -> Value:
         _check_split(qkv, attention.qkv_widths)
-        return self._add(attention, (qkv,), attention.qkv_widths[:1])
+        return self._add(attention, (qkv,), (attention.width,))
+
+    def gated_delta(self, x: Value, rates: Value, delta: GatedDelta) -> Value:
+        if (
+            delta.key_dim % _LANES
+            or delta.value_dim % _LANES
+            or delta.value_heads % delta.key_heads
+        ):
+            raise UnsupportedError(
+                f"its linear attention needs whole groups of heads, a multiple of {_LANES} wide"
+            )
+        return self._add(delta, (x, rates), (delta.width,))
 
     def activate(self, x: Value, activation: Activation) -> Value:
-        if activation is not Activation.SWIGLU:
+        if activation in (Activation.GELU, Activation.GELU_TANH):
             return self._add(activation, (x,), x.parts)
         half = sum(x.parts) // 2
         _check_split(x, (half, half))
         return self._add(activation, (x,), (half,))
+
+    def experts(self, x: Value, scores: Value, experts: Experts) -> Value:
+        if not 0 < experts.top_k <= experts.count:
+            raise UnsupportedError(f"it cannot choose {experts.top_k} of {experts.count} experts")
+        return self._add(experts, (x, scores), x.parts)
+
+    def add(self, x: Value, y: Value) -> Value:
+        return self._add(Elementwise.ADD, (x, y), x.parts)
+
+    def multiply(self, x: Value, y: Value, scale: float = 1.0) -> Value:
+        return self._add(Elementwise.MULTIPLY, (x, y), x.parts, scale)
+
+    def gate(self, x: Value, gate: Value) -> Value:
+        return self._add(Elementwise.GATE, (x, gate), x.parts)
+
+    def rescale(self, x: Value, factor: Scalar) -> Value:
+        return self._add(factor, (x,), x.parts)
+
+    def part(self, x: Value, start: int, width: int) -> Value:
+        return self._add(Part(start), (x,), (width,))
 
     def logits(self, x: Value, head: Head, scale: float = 1.0) -> Value:
         return self._add(head, (x,), (head.embedding.rows,), scale)

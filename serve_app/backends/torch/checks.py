@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,23 +65,22 @@ class CheckedAttention:
         self._kernels.write_kv(cache, key, value, layout)
         require_match(cache.flatten(0, 2), want.flatten(0, 2))
 
-    def attend(
-        self, query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int
-    ) -> Tensor:
-        got: Tensor = self._kernels.attend(query, cache, layout, scale, window)
-        require_match(got, reference.attend(query, cache, layout, scale, window))
+    def attend(self, *arguments: Any) -> Tensor:
+        got: Tensor = self._kernels.attend(*arguments)
+        require_match(got, reference.attend(*arguments))
         return got
 
 
 def check_attention_kernels(kernels: ModuleType, cache: TorchCache) -> None:
     """On noise of the model's shapes, in a decode step and in one with a prompt."""
     checked = CheckedAttention(kernels)
-    heads, kv_heads, head_dim = cache.spec.shape
     own_windows = [group.window for group in cache.spec.groups]
     windows = {min(window, 40) for window in own_windows} | {max(own_windows)}
     far = replace(probe_chunk([0], 100), blocks=[5, 0, 7, 2, 9, 4, 1])
     prefill = replace(probe_chunk([0] * 21, 10), blocks=[8, 3])
-    for device in set(cache.devices):
+    for device, (heads, kv_heads, head_dim) in set(
+        zip(cache.devices, cache.spec.shapes, strict=True)
+    ):
         random = partial(noise, dtype=cache.dtype, device=device)
         for chunks in ([far, probe_chunk([0], 0, 6)], [far, prefill]):
             layout = lay_out(Batch.pack(chunks), cache.spec, device)
@@ -91,6 +91,9 @@ def check_attention_kernels(kernels: ModuleType, cache: TorchCache) -> None:
             checked.write_kv(blocks, key, value, layout)
             for window in windows:
                 checked.attend(query, blocks, layout, head_dim**-0.5, window)
+            if cache.spec.images:  # as if the prompt's first tokens were those of a picture
+                ends = (layout.positions + 1).clamp(min=20 if prefill in chunks else 0)
+                checked.attend(query, blocks, layout._replace(ends=ends), 0.1, min(windows))
 
 
 @torch.inference_mode()

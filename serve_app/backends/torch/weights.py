@@ -9,20 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from serve_app.backends.context import LoadContext
+from serve_app.backends.cpu.experts import read_expert_stacks
 from serve_app.backends.cpu.packing import Packer, stacks
+from serve_app.backends.parameters import (
+    DeltaWeights,
+    read_delta,
+    read_norms,
+    read_other_tables,
+    read_tables,
+    read_vectors,
+)
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
-    read_embedding_and_head,
     read_linear,
-    read_norm,
     read_table,
 )
 from serve_app.backends.torch.devices import Devices
 from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
 from serve_app.errors import SetupError
-from serve_app.models.graph import Graph
-from serve_app.models.ops import Attention, Embedding, Linear
+from serve_app.models.graph import Graph, Op
+from serve_app.models.ops import Attention, Embedding, Experts, GatedDelta, Linear, Norm
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense, LinearWeight
 
@@ -43,30 +50,32 @@ class TorchWeights:
         adapters = checked_adapters(context, graph)
         self.embedding, self.head = self._load_tables(graph)
         # A linear op has one module, or else one for each of the checkpoint's.
-        self.linears = {
-            linear: nn.ModuleList(map(self._load, stacks(read_linear(checkpoint, linear))))
-            for linear in graph.ops(Linear)
-        }
+        self.linears = {linear: self._load_linear(linear) for linear in graph.ops(Linear)}
+        # So have an expert's gate and up, which its down follows.
+        self.experts = {op: self._load_experts(op) for op in graph.ops(Experts)}
+        self._layer_modules: dict[Linear | Experts, nn.ModuleList] = {}
+        self._layer_modules.update(self.linears.items())
+        self._layer_modules.update(self.experts.items())
+
+        self._other_tables = [self._load_table(w) for w in read_other_tables(checkpoint, graph)]
 
         self._home = devices.all[0]
         self.layer_devices = self._place_layers(devices)
+        self.op_devices = self._place_ops(graph)
         self.embedding.to(self._home)
         self.head.to(self._home)
-        for linear, modules in self.linears.items():
-            modules.to(self.device_of(linear.name))
-        self.tables: dict[Embedding, Tensor] = {}
+        for op, modules in self._layer_modules.items():
+            modules.to(self.device_of(op.name))
+        token_tables = self.embedding, *(table.to(self._home) for table in self._other_tables)
+        self.first_table = graph.embedding
+        self.tables: dict[Embedding, Tensor] = {
+            table: module.weight
+            for table, module in zip(graph.token_tables, token_tables, strict=True)
+        }
         for table in (graph.position_table, graph.token_type_table):
             if table and (values := read_table(checkpoint, table)) is not None:
                 self.tables[table] = to_torch(values).to(self._home, dtype)
-        self.norms = {
-            norm: torch.from_numpy(read_norm(checkpoint, norm)).to(self.device_of(norm.name), dtype)
-            for norm in graph.norms
-        }
-        self.frequencies = {
-            (op.rotary, device): torch.from_numpy(op.rotary.frequencies).to(device)
-            for op, device in zip(graph.ops(Attention), self.layer_devices, strict=True)
-            if op.rotary
-        }
+        self._load_small_weights(graph)
         self.lora: dict[tuple[Linear, int], list[Tensor]] = {}  # by adapter: A and B, transposed
         for linear in self.linears:
             *starts, outputs = accumulate(linear.modules.values(), initial=0)
@@ -78,25 +87,71 @@ class TorchWeights:
 
     @property
     def modules(self) -> nn.Module:
-        return nn.ModuleList([self.embedding, self.head, *self.linears.values()])
+        return nn.ModuleList([self.embedding, self.head, *self._layer_modules.values()])
 
     def device_of(self, name: str) -> torch.device:
         layer = _layer_of(name)
         return self._home if layer is None else self.layer_devices[layer]
 
+    def _place_ops(self, graph: Graph) -> dict[Op, torch.device]:
+        """Each is where the last linear op before it is."""
+        places = {}
+        device = self._home
+        for node in graph.nodes:
+            device = self.device_of(node.op.name) if isinstance(node.op, Linear) else device
+            places[node.op] = device
+        return places
+
+    def _load_small_weights(self, graph: Graph) -> None:
+        checkpoint = self._context.checkpoint
+        self.norms: dict[Norm, Tensor] = {}
+        for norm, values in read_norms(checkpoint, graph).items():
+            # With an offset, 16 bits would lose most of what the stored weight says.
+            dtype = torch.float32 if norm.offset else self._dtype
+            self.norms[norm] = torch.from_numpy(values).to(self.device_of(norm.name), dtype)
+        places = self.op_devices
+        self.vectors = {
+            op: torch.from_numpy(values).to(places[op])
+            for op, values in read_vectors(checkpoint, graph).items()
+        }
+        self.deltas = {
+            op: DeltaWeights(
+                *(torch.from_numpy(w).to(places[op]) for w in read_delta(checkpoint, op))
+            )
+            for op in graph.ops(GatedDelta)
+        }
+        self.frequencies = {
+            (op.rotary, places[op]): torch.from_numpy(op.rotary.all_frequencies).to(places[op])
+            for op in graph.ops(Attention)
+            if op.rotary
+        }
+
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
-        """Looking a token up takes floats, so the embedding is never quantized."""
-        weights = read_embedding_and_head(self._context.checkpoint, graph)
-        if not isinstance(weights[0], Dense):
-            raise SetupError("its embedding is quantized, which only a CPU can read")
-        embedding = self._load_floats([weights[0]])
+        weights = read_tables(self._context.checkpoint, graph)
+        embedding = self._load_table(weights[0])
         if not graph.head or (len(weights) == 1 and self._context.config.quantize == "none"):
             return embedding, embedding
         return embedding, self._load(weights[-1:], is_table=True)
 
-    def _load(self, stack: Sequence[LinearWeight], is_table: bool = False) -> nn.Module:
+    def _load_table(self, weight: LinearWeight) -> DenseLinear:
+        """Looking a token up takes floats, so an embedding is never quantized."""
+        if not isinstance(weight, Dense):
+            raise SetupError("its embedding is quantized, which only a CPU can read")
+        return self._load_floats([weight])
+
+    def _load_linear(self, linear: Linear) -> nn.ModuleList:
+        own_stacks = stacks(read_linear(self._context.checkpoint, linear))
+        return nn.ModuleList(self._load(s, keeps_floats=linear.keeps_floats) for s in own_stacks)
+
+    def _load_experts(self, op: Experts) -> nn.ModuleList:
+        experts = read_expert_stacks(self._context.checkpoint, op)
+        return nn.ModuleList(nn.ModuleList(map(self._load, expert)) for expert in experts)
+
+    def _load(
+        self, stack: Sequence[LinearWeight], is_table: bool = False, keeps_floats: bool = False
+    ) -> nn.Module:
         floats = [weight for weight in stack if isinstance(weight, Dense)]
-        if floats and self._context.config.quantize == "none":
+        if floats and (keeps_floats or self._context.config.quantize == "none"):
             return self._load_floats(floats)
         widths = [weight.outputs for weight in stack]
         matrix = self._packer.pack(stack, is_table)
@@ -110,9 +165,9 @@ class TorchWeights:
 
     def _place_layers(self, devices: Devices) -> list[torch.device]:
         sizes: dict[int | None, int] = defaultdict(int)
-        sizes[None] = buffer_bytes(nn.ModuleList([self.embedding, self.head]))
-        for linear, modules in self.linears.items():
-            sizes[_layer_of(linear.name)] += buffer_bytes(modules)
+        sizes[None] = buffer_bytes(nn.ModuleList([self.embedding, self.head, *self._other_tables]))
+        for op, modules in self._layer_modules.items():
+            sizes[_layer_of(op.name)] += buffer_bytes(modules)
         rest = sizes.pop(None)
         return devices.place(list(sizes.values()), rest, self._context.config.gpu_split)
 

@@ -2,95 +2,26 @@
 
 Starting the threads takes longer than many an op, so a step starts them once. And since a model is
 only data here, one compiled kernel serves every family.
-
-Each token has a row of `Scratch.values`, and an instruction's operands are columns of that row.
 """
 
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import bidirectional, paged, rowwise
-from serve_app.kernels.cpu.jit import inlined, kernel, routine
-from serve_app.kernels.cpu.linear import multiply, pack_input, rows_at
+from serve_app.kernels.cpu import bidirectional, delta, experts, paged
+from serve_app.kernels.cpu.experts import END, EXPERT, FIRST
+from serve_app.kernels.cpu.instructions import NONE, Opcode, Program, Scratch
+from serve_app.kernels.cpu.jit import inlined, kernel
+from serve_app.kernels.cpu.linear import multiply, rows_at
 from serve_app.kernels.cpu.paged import Cache, Step
+from serve_app.kernels.cpu.row_stage import own_states, run_on_rows
 from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
-NONE = -1
 LINEAR_TIME, ATTENTION_TIME, ROWWISE_TIME = range(3)
-
-
-class Opcode(IntEnum):
-    """What an instruction does. Those before `ATTEND` work on each row alone."""
-
-    PACK = 0  # nothing but the packing, which any of these can do: see `Instruction.matrix`
-    GATHER = 1  # output = input of the rows that need logits, which thereby move to the front
-    # total = residual + scale * input, if there is a residual; output = the norm of that
-    RMS_NORM = 2
-    LAYER_NORM = 3  # its bias follows its weight
-    SWIGLU = 4
-    GELU = 5
-    GELU_TANH = 6
-    ANGLES = 7  # output = RoPE's cosines and sines, times scale
-    CACHE_KV = 8  # norm and rotate the queries and keys in input, and cache keys and values
-    ATTEND = 9
-    MULTIPLY = 10  # output = the packed rows times a matrix
-    ADAPT = 11  # output += input times each row's LoRA pair
-    LOGITS = 12  # as MULTIPLY, but into the result
-    ATTEND_ALL = 13  # an encoder's attention, to the keys and values beside the queries in input
-
-
-class Instruction(NamedTuple):
-    """One stage of the kernel."""
-
-    opcode: int
-    gathered: int = False  # it works only on the rows that need logits
-    # Columns:
-    input: int = NONE
-    output: int = NONE
-    residual: int = NONE
-    total: int = NONE
-    angles: int = NONE
-    keys: int = NONE
-    values: int = NONE
-    # Places in `Program`'s arrays:
-    matrix: int = NONE  # for one that works by rows: pack its output as this matrix's input
-    lora: int = NONE
-    weight: int = NONE  # a norm's, or RoPE's frequencies
-    key_weight: int = NONE  # of the keys' norm, where `weight` is that of the queries'
-    # Numbers:
-    width: int = 0
-    layer: int = 0
-    window: int = 0
-    scale: float = 1.0
-    epsilon: float = 0.0
-
-
-INSTRUCTION = np.dtype(list(Instruction.__annotations__.items()))
-
-
-class Program(NamedTuple):
-    """A model, as the kernel takes it."""
-
-    instructions: NDArray[np.void]
-    matrices: NDArray[np.void]  # descriptors
-    constants: Floats  # the norms' weights and RoPE's frequencies, end to end
-    adapters: NDArray[np.void]  # [linear ops, adapters, 2] descriptors of LoRA's A and B
-
-
-class Scratch(NamedTuple):
-    """The kernel's working memory."""
-
-    values: Floats  # [rows, columns]
-    packed: Floats  # [rows, widest input]: the input of the next product
-    low_rank: Floats  # [rows, highest rank]
-    heads: Floats  # [threads, room for one head of one sequence], for `ATTEND_ALL`
-    nanoseconds: NDArray[np.int64]  # by kind of work, summed over all steps
 
 
 @kernel
@@ -107,19 +38,33 @@ def run_program(
     for index in range(len(program.instructions)):
         op = program.instructions[index]
         rows = len(step.logit_rows) if op.gathered else len(step.positions)
+        if op.by_choice:
+            rows *= op.top_k
         if op.opcode < Opcode.ATTEND.value:
             while claim(worker, rows):
-                _run_on_rows(worker, op, program, step, scratch, cache)
+                run_on_rows(worker, op, program, step, scratch, cache)
             work = ROWWISE_TIME
         elif op.opcode == Opcode.ATTEND.value:
             columns = op.input, op.output
-            paged.attend(worker, cache, step, op.layer, values, columns, op.scale, op.window)
+            sinks = program.constants[op.weight :][: op.width]
+            options = op.scale, op.window, op.cap, sinks, op.sees_ahead != 0
+            paged.attend(worker, cache, step, op.layer, values, columns, *options)
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ATTEND_ALL.value:
-            _attend_all(worker, op, step.row_starts, scratch, cache.heads)
+            _attend_all(worker, op, step.row_starts, scratch, cache.layers[0].heads)
+            work = ATTENTION_TIME
+        elif op.opcode == Opcode.DELTA.value:
+            _update_states(worker, op, program.constants, step, values, cache.states)
             work = ATTENTION_TIME
         elif op.opcode == Opcode.ADAPT.value:
             _adapt(worker, op, program.adapters[op.lora], scratch, adapters[op.gathered], rows)
+            work = LINEAR_TIME
+        elif op.opcode == Opcode.SORT.value:
+            while claim(worker, 1):
+                experts.sort(scratch.routing, rows)
+            work = ROWWISE_TIME
+        elif op.by_choice:
+            _multiply_by_experts(worker, op, program.matrices, scratch, rows)
             work = LINEAR_TIME
         else:
             is_last = op.opcode == Opcode.LOGITS.value
@@ -128,61 +73,6 @@ def run_program(
             multiply(worker, matrix, rows_at(scratch.packed, 0), out, 0, rows, False)
             work = LINEAR_TIME
         lap(worker, scratch.nanoseconds, work)
-
-
-@routine
-def _run_on_rows(
-    worker: Worker, op: Any, program: Program, step: Step, scratch: Scratch, cache: Cache
-) -> None:
-    """One call for all that were claimed: passing these tuples takes longer than a norm does."""
-    for row in range(worker[START], worker[STOP]):
-        _run_on_row(worker, op, program, step, scratch, cache, row)
-
-
-@inlined
-def _run_on_row(
-    worker: Worker, op: Any, program: Program, step: Step, scratch: Scratch, cache: Cache, row: int
-) -> None:
-    values = scratch.values[row]
-    x = values[op.input :]
-    out = values[op.output :]
-    weight = program.constants[op.weight :][: op.width]
-    if op.residual != NONE:
-        rowwise.add(values[op.residual :], x, op.scale, op.width, values[op.total :])
-        x = values[op.total :]
-    if op.opcode == Opcode.RMS_NORM.value:
-        rowwise.rms_norm(x, weight, op.epsilon, out)
-    elif op.opcode == Opcode.LAYER_NORM.value:
-        rowwise.layer_norm(x, weight, program.constants[op.weight + op.width :], op.epsilon, out)
-    elif op.opcode == Opcode.SWIGLU.value:
-        rowwise.swiglu(x, op.width, out)
-    elif op.opcode == Opcode.GELU.value:
-        rowwise.gelu(x, op.width, out)
-    elif op.opcode == Opcode.GELU_TANH.value:
-        rowwise.gelu_tanh(x, op.width, out)
-    elif op.opcode == Opcode.CACHE_KV.value:
-        keys = values[op.keys :]
-        _norm_and_rotate(op, program.constants, op.weight, values, x, cache.heads)
-        _norm_and_rotate(op, program.constants, op.key_weight, values, keys, cache.pages.shape[2])
-        paged.write(worker, cache, step, op.layer, row, keys, values[op.values :])
-    elif op.opcode == Opcode.ANGLES.value:
-        rowwise.rotary_angles(step.positions[row], weight, op.scale, out)
-    elif op.opcode == Opcode.GATHER.value:
-        rowwise.copy(scratch.values[step.logit_rows[row]][op.input :], op.width, out)
-    if op.matrix != NONE:
-        pack_input(program.matrices[op.matrix], out, scratch.packed[row])
-
-
-@routine
-def _norm_and_rotate(
-    op: Any, constants: Floats, weight: int, values: Floats, heads: Floats, count: int
-) -> None:
-    for head in range(count):
-        vector = heads[head * op.width :]
-        if weight != NONE:
-            rowwise.rms_norm(vector, constants[weight:][: op.width], op.epsilon, vector)
-        if op.angles != NONE:
-            rowwise.rotate(vector, values[op.angles :], op.width // 2)
 
 
 @inlined
@@ -194,6 +84,33 @@ def _attend_all(worker: Worker, op: Any, row_starts: Ints, scratch: Scratch, hea
             at = head * op.width
             columns = op.input + at, op.keys + at, op.values + at, op.output + at
             bidirectional.attend(rows, columns, op.width, op.scale, scratch.heads[worker[THREAD]])
+
+
+@inlined
+def _update_states(
+    worker: Worker, op: Any, constants: Floats, step: Step, values: Floats, states: Floats
+) -> None:
+    while claim(worker, len(step.state_slots) * op.value_heads):
+        for item in range(worker[START], worker[STOP]):
+            sequence, head = divmod(item, op.value_heads)
+            rows, old, new = own_states(step, states, op.layer, sequence)
+            delta.update(op, constants, values, head, rows, old, new)
+
+
+@inlined
+def _multiply_by_experts(
+    worker: Worker, op: Any, matrices: NDArray[np.void], scratch: Scratch, choices: int
+) -> None:
+    """As many stages as there could be groups, of which the last may be empty.
+
+    A late thread reads a later layer's groups here, and must still count the same stages.
+    """
+    packed = rows_at(scratch.packed, 0)
+    out = rows_at(scratch.values, op.output)
+    for index in range(min(choices, op.width)):
+        group = scratch.routing.groups[index]
+        matrix = matrices[op.matrix + group[EXPERT]]
+        multiply(worker, matrix, packed, out, group[FIRST], group[END], False)
 
 
 @inlined

@@ -11,6 +11,7 @@ from serve_app.kernels.cpu.jit import routine
 
 Row = NDArray[np.float32]
 
+_QUICK_GELU_SLOPE = 1.702
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 # Abramowitz and Stegun's formula 7.1.26 gives erfc to within 1.5e-7. The highest power comes first.
 _ERFC_P = 0.3275911
@@ -27,6 +28,19 @@ def copy(x: Row, size: int, out: Row) -> None:
 def add(residual: Row, x: Row, scale: float, size: int, out: Row) -> None:
     for i in range(0, size, LANES):
         v.store(out, i, v.load(residual, i) + v.load(x, i) * v.splat(scale))
+
+
+@routine
+def product(x: Row, y: Row, scale: float, size: int, out: Row) -> None:
+    for i in range(0, size, LANES):
+        v.store(out, i, v.load(x, i) * (v.load(y, i) * v.splat(scale)))
+
+
+@routine
+def sigmoid_gate(x: Row, gates: Row, one_gate: bool, size: int, out: Row) -> None:
+    for i in range(0, size, LANES):
+        gate = v.splat(gates[0]) if one_gate else v.load(gates, i)
+        v.store(out, i, v.load(x, i) / (v.splat(1) + v.exp(v.splat(0) - gate)))
 
 
 @routine
@@ -77,11 +91,13 @@ def scaled_copy(x: Row, scale: float, size: int, out: Row) -> None:
 
 
 @routine
-def rotary_angles(position: int, frequencies: Row, scale: float, out: Row) -> None:
+def rotary_angles(
+    position: NDArray[np.int32], axes: Row, frequencies: Row, scale: float, out: Row
+) -> None:
     """The cosines, and then the sines. The angle is a float32, as in transformers."""
     half = len(frequencies)
     for i in range(half):
-        angle = np.float32(position) * frequencies[i]
+        angle = np.float32(position[int(axes[i])]) * frequencies[i]
         out[i] = math.cos(angle) * scale
         out[half + i] = math.sin(angle) * scale
 
@@ -106,6 +122,24 @@ def swiglu(both: Row, size: int, out: Row) -> None:
     for i in range(0, size, LANES):
         gate = v.load(both, i)
         v.store(out, i, gate / (v.splat(1) + v.exp(v.splat(0) - gate)) * v.load(both, size + i))
+
+
+@routine
+def clamped_swiglu(both: Row, size: int, limit: float, out: Row) -> None:
+    """gpt-oss's: the gate is at most `limit`, and the other half is within it and then gains 1."""
+    for i in range(0, size, LANES):
+        gate = v.minimum(v.splat(limit), v.load(both, i))
+        up = v.maximum(v.splat(-limit), v.minimum(v.splat(limit), v.load(both, size + i)))
+        opened = gate / (v.splat(1) + v.exp(v.splat(-_QUICK_GELU_SLOPE) * gate))
+        v.store(out, i, opened * (up + v.splat(1)))
+
+
+@routine
+def geglu(both: Row, size: int, out: Row) -> None:
+    """out[:size] = gelu_tanh(both[:size]) * both[size:]"""
+    gelu_tanh(both, size, out)
+    for i in range(0, size, LANES):
+        v.store(out, i, v.load(out, i) * v.load(both, size + i))
 
 
 @routine
