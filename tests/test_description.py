@@ -19,8 +19,8 @@ def test_a_language_models_default_end_token_hides_none_of_the_whole_models(tmp_
 
 
 def test_a_format_is_refused_with_no_weights_at_hand(tmp_path):
-    config = TINY | {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
-    with pytest.raises(SetupError, match="its weights are fp8; use a GPTQ checkpoint"):
+    config = TINY | {"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}
+    with pytest.raises(SetupError, match="its weights are hqq; use the original weights, or"):
         describe(tmp_path, config)
 
 

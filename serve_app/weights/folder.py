@@ -33,7 +33,10 @@ class FolderCheckpoint:
         return self._modules.find(module) is not None
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        return self.tensors.read(self._names.find(name) or name, shape)
+        name = self._names.find(name) or name
+        if name.endswith(".weight"):
+            Floats().dtype(self.tensors, name)  # codes must not pass for the weights themselves
+        return self.tensors.read(name, shape)
 
     def linear(self, module: str, outputs: int, inputs: int) -> LinearWeight:
         module = self._modules.find(module) or module

@@ -1,5 +1,6 @@
 """Reading a checkpoint's tensors as NumPy arrays, a piece at a time."""
 
+import json
 import math
 import re
 import zipfile
@@ -26,13 +27,20 @@ class Header(NamedTuple):
 
     shape: tuple[int, ...]
     bits: int  # of each number
-    float_type: np.dtype[Any] | None  # None for integers, and floats that no kernel reads
+    float_type: np.dtype[Any] | None  # None for integers, and floats that need scales
+    dtype: str = ""  # as safetensors names it
 
     @classmethod
     def of_safetensors(cls, shape: Sequence[int], dtype: str) -> Self:
         width = re.search(r"\d+", dtype)  # all types but BOOL have it in their name
         float_type = np.dtype(_FLOATS[dtype]) if dtype in _FLOATS else None
-        return cls(tuple(shape), int(width[0]) if width else 8, float_type)
+        return cls(tuple(shape), int(width[0]) if width else 8, float_type, dtype)
+
+    @classmethod
+    def of_array(cls, array: NDArray[Any]) -> Self:
+        floats = (name for name, kind in _FLOATS.items() if array.dtype == kind)
+        other = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        return cls.of_safetensors(array.shape, next(floats, other))
 
     @property
     def size(self) -> int:
@@ -47,6 +55,7 @@ class Tensors:
         self.files = _weight_files(folder, base_name)
         self.headers: dict[str, Header] = {}
         self._paths: dict[str, Path] = {}
+        self._offsets: dict[str, int] = {}
         self._unpickled: dict[str, NDArray[Any]] = {}
         for path in self.files:
             is_safetensors = path.suffix == ".safetensors"
@@ -66,21 +75,41 @@ class Tensors:
         return self.headers[name]
 
     def read(
-        self, name: str, shape: tuple[int, ...] | None = None, part: Any = None
+        self,
+        name: str,
+        shape: tuple[int, ...] | None = None,
+        part: Any = None,
+        dtype: str | None = None,
     ) -> NDArray[Any]:
-        """A tensor, which must have `shape`; or the `part` of it that some slices name."""
-        found = self[name].shape
+        """A tensor of this `shape` and `dtype`; or the `part` of it that some slices name."""
+        found, _, _, stored = self[name]
         path = self._paths[name]
+        # FP8 means nothing without its scales, so only a reader that expects it gets it.
+        if stored != dtype and (dtype or stored.startswith(("F8", "F6", "F4"))):
+            raise SetupError(f"{name} in {path} is stored as {stored}, which its format is not")
         if shape is not None and found != shape:
             raise SetupError(
                 f"{name} in {path} has shape {list(found)}, but config.json implies {list(shape)}"
             )
         if name in self._unpickled:
             return np.array(self._unpickled[name][part or ()])
+        if stored == "F8_E4M3":  # safetensors gives these only to torch
+            mapped = np.memmap(path, ml_dtypes.float8_e4m3fn, "r", self._offset(name), found)
+            return np.array(mapped[part or ()])
         # Opened for each read, since the pages of a mapped file count as ours until it is closed.
         with _opened(path) as file:
             tensor: NDArray[Any] = file.get_slice(name)[part] if part else file.get_tensor(name)
             return tensor
+
+    def _offset(self, name: str) -> int:
+        """In a file whose header safetensors has checked."""
+        if name not in self._offsets:
+            with self._paths[name].open("rb") as file:
+                entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                entries.pop("__metadata__", None)
+                start = file.tell()
+            self._offsets |= {key: start + at["data_offsets"][0] for key, at in entries.items()}
+        return self._offsets[name]
 
     def _unpickle(self, path: Path) -> dict[str, Header]:
         import torch
@@ -94,10 +123,7 @@ class Tensors:
             problem = "is missing, damaged or holds more than tensors; download it again"
             raise SetupError(f"{path} {problem}") from None
         self._unpickled |= arrays
-        return {
-            name: Header(a.shape, 8 * a.itemsize, a.dtype if a.dtype in _FLOATS.values() else None)
-            for name, a in arrays.items()
-        }
+        return {name: Header.of_array(array) for name, array in arrays.items()}
 
 
 def _safetensors_headers(path: Path) -> dict[str, Header]:

@@ -13,6 +13,7 @@ from llvmlite import binding, ir
 
 from serve_app.kernels.cpu import dot, isa
 from serve_app.kernels.cpu.emit import I32, POINTER, Emitter, constant
+from serve_app.kernels.cpu.number_types import pack_codes
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"
@@ -64,7 +65,7 @@ def module_for(emitter, instruction_set, bits):
     return binding.parse_assembly(str(module)), dot.code_shift(e, bits)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
 @pytest.mark.parametrize(("instruction_set", "triple", "features", "instruction"), TARGETS)
 def test_compiles_to_its_instruction(instruction_set, triple, features, instruction, bits):
     assert isa.choose(triple, "generic", features) == instruction_set
@@ -76,11 +77,12 @@ def test_compiles_to_its_instruction(instruction_set, triple, features, instruct
     )
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("extreme", [False, True])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
 @pytest.mark.parametrize(
     "instruction_set", dict.fromkeys(t[0] for t in TARGETS), ids=lambda s: s.name
 )
-def test_products_are_exact(instruction_set, bits, monkeypatch):
+def test_products_are_exact(instruction_set, bits, extreme, monkeypatch):
     monkeypatch.setattr(dot, "_pinned", lambda e, vector: vector)  # it names a register
     module, shift = module_for(Emulator, instruction_set, bits)
     machine = binding.Target.from_default_triple().create_target_machine()
@@ -92,9 +94,10 @@ def test_products_are_exact(instruction_set, bits, monkeypatch):
     rng = np.random.default_rng(0)
     limit = 31 if dot.sums_in_shorts(instruction_set, bits) else 127
     codes, x = rng.integers(0, 2**bits, (32, 16)), rng.integers(-limit, limit + 1, 32)
-    per_word = 32 // bits
-    words = (codes.reshape(-1, per_word, 16) << bits * np.arange(per_word)[:, None]).sum(1)
-    ordered = x.reshape(4, 4, 2).transpose(0, 2, 1) if bits == 4 else x
+    if extreme:
+        codes[:], x[:] = 2**bits - 1, limit
+    words = pack_codes(codes.T.astype(np.uint8), bits).T
+    ordered = x.reshape(4, 4, 2).transpose(0, 2, 1) if bits < 8 else x
     starts = -128 * x.reshape(2, 4, 2, 2).sum((1, 3))
     row = ordered.astype(np.int8).tobytes() + bytes(8) + starts.astype(np.int16).tobytes()
     out = np.zeros(16, np.int32)

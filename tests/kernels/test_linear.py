@@ -10,12 +10,33 @@ from serve_app.kernels.cpu import isa
 from serve_app.kernels.cpu.linear import linear
 from serve_app.kernels.cpu.matrix import BITS, FLOAT_TYPES, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
+from serve_app.kernels.cpu.number_types import ENCODINGS
 from serve_app.kernels.cpu.team import Team
+
+CODED = [number_type for number_type in ENCODINGS if number_type not in BITS]
 
 
 def packed(values, number_type, team, group=32):
     matrix = Matrix(*values.shape, number_type, Arena(), group)
     matrix.fill(0, values, team)
+    return matrix
+
+
+def coded(rows, columns, number_type):
+    """Random codes and scales, of a type that no float is rounded to."""
+    rng = np.random.default_rng(0)
+    bits, record = ENCODINGS[number_type]
+    group = {NumberType.FLOAT8: 128, NumberType.INT5: 32}.get(number_type, 256)
+    matrix = Matrix(rows, columns, number_type, Arena(), group)
+    codes = rng.integers(0, 2**bits, (rows, columns), np.uint8)
+    codes[codes & 0x7F == 0x7F] = 0  # FP8's NaN
+    fields = {}
+    for name in record.names:
+        shape = rows, columns // group, *record[name].shape[:-1]
+        is_float = record[name].base.kind == "f"
+        lowest = -32 if record[name].base.kind == "i" else 0
+        fields[name] = rng.normal(0, 0.1, shape) if is_float else rng.integers(lowest, 32, shape)
+    matrix.fill_codes(0, codes, fields)
     return matrix
 
 
@@ -54,6 +75,16 @@ def test_quantized_product_matches_numpy(number_type, rounding, group, team):
     assert error(multiply(matrix, x, team)[:, :70], x @ stored.T) < 0.012
 
 
+@pytest.mark.parametrize("number_type", CODED)
+def test_with_activations_that_need_no_rounding_coded_products_are_exact(number_type, team):
+    matrix = coded(70, 512, number_type)
+    x = np.random.default_rng(1).integers(-127, 128, (29, 512)).astype(np.float32)
+    x[:, ::32] = 127
+    x[0] = 127
+    want = x.astype(float) @ matrix.read(np.arange(70)).T
+    assert error(multiply(matrix, x, team)[:, :70], want) < 1e-6
+
+
 @pytest.mark.parametrize("number_type", BITS)
 def test_extreme_codes_and_activations_do_not_overflow(number_type, team):
     matrix = Matrix(32, 64, number_type, Arena())
@@ -69,7 +100,10 @@ def test_extreme_codes_and_activations_do_not_overflow(number_type, team):
 
 @pytest.mark.parametrize("number_type", NumberType)
 def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(number_type, team):
-    matrix, x = packed(random(96, 160), number_type, team), random(27, 160)
+    if number_type in CODED:
+        matrix, x = coded(96, 256, number_type), random(27, 256)
+    else:
+        matrix, x = packed(random(96, 160), number_type, team), random(27, 160)
     together = multiply(matrix, x, Team(3))
     for count in (1, 2, 5, 13):
         assert np.array_equal(multiply(matrix, x[-count:], Team(1)), together[-count:])

@@ -13,7 +13,13 @@ from serve_app.kernels.cpu.emit import LANES
 from serve_app.kernels.cpu.matrix import FLOAT_TYPES, Matrix, NumberType, padded
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.kernels.cpu.repack import repack
-from serve_app.weights.formats.base import Dense, GroupQuantized, LinearWeight, pieces
+from serve_app.weights.formats.base import (
+    BlockQuantized,
+    Dense,
+    GroupQuantized,
+    LinearWeight,
+    pieces,
+)
 
 _BY_DTYPE = {dtype: number_type for number_type, dtype in FLOAT_TYPES.items()}
 
@@ -45,11 +51,16 @@ class Packer:
         arena = self._shared_arena or Arena()
         if isinstance(first, GroupQuantized):
             matrix = _empty_like(first, rows, arena)
+        elif isinstance(first, BlockQuantized):
+            matrix = Matrix(rows, first.inputs, NumberType[first.number_type], arena, first.group)
         else:
             matrix = Matrix(rows, first.inputs, self._number_type(stack, is_table), arena)
         for weight, start in zip(stack, starts, strict=True):
             if isinstance(weight, GroupQuantized):
                 self._copy_codes(weight, matrix, start)
+            elif isinstance(weight, BlockQuantized):
+                for piece in pieces(weight.outputs, weight.inputs):
+                    matrix.fill_codes(start + piece.start, *weight.read(piece))
             else:
                 for piece in pieces(weight.outputs, weight.inputs):
                     matrix.fill(start + piece.start, weight.read(piece), self._context.team)
@@ -86,10 +97,12 @@ class Packer:
 
 
 def _can_stack(first: LinearWeight, second: LinearWeight) -> bool:
-    if isinstance(first, Dense) or isinstance(second, Dense):
-        return type(first) is type(second)
-    same_type = _code_type(first) == _code_type(second)
-    return same_type and np.array_equal(first.groups, second.groups)
+    if isinstance(first, BlockQuantized) and isinstance(second, BlockQuantized):
+        return (first.number_type, first.group) == (second.number_type, second.group)
+    if isinstance(first, GroupQuantized) and isinstance(second, GroupQuantized):
+        same_type = _code_type(first) == _code_type(second)
+        return same_type and np.array_equal(first.groups, second.groups)
+    return type(first) is type(second)
 
 
 def _code_type(weight: GroupQuantized) -> NumberType:

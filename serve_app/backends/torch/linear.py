@@ -1,6 +1,6 @@
 """Linear layers on a torch device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from serve_app.backends.cpu.packing import part_starts
 from serve_app.kernels import reference
-from serve_app.kernels.cpu.matrix import BITS, Matrix
+from serve_app.kernels.cpu.matrix import Matrix
+from serve_app.kernels.cpu.number_types import ENCODINGS, NumberType
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense
+
+_PIECE = 1 << 24  # weights that are unpacked at once
 
 
 class DenseLinear(nn.Module):
@@ -39,11 +42,14 @@ class QuantizedLinear(nn.Module):
     """Weights that stay packed, and are unpacked as they are multiplied.
 
     They start on the CPU. `widths` are the outputs of the parts that `matrix` stacks.
+    The product takes integer codes of 4 or 8 bits with one level of scales. So 5 and 6 bits widen
+    to 8, a K-quant's minimums are a second, small product, and FP8 is unpacked by torch.
     """
 
     words: Tensor
     scales: Tensor
     zeros: Tensor
+    minimums: Tensor | None  # [groups, outputs]
     order: Tensor | None
     bias: Tensor
 
@@ -53,24 +59,25 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.out_features = sum(widths)
         self.in_features = inputs
-        self.bits = BITS[matrix.number_type]
-        self.group = matrix.group
+        self.is_float8 = matrix.number_type == NumberType.FLOAT8
+        self.bits = 4 if ENCODINGS[matrix.number_type].bits == 4 else 8
         self.multiply = reference.multiply  # or the CUDA kernel, once it has been checked
         spans = zip(part_starts(widths), widths, strict=False)
         real_rows = np.concatenate([np.arange(start, start + width) for start, width in spans])
-
-        def by_output(tiles: NDArray[Any]) -> Tensor:
-            return torch.from_numpy(
-                tiles.swapaxes(0, 1).reshape(-1, matrix.rows).take(real_rows, 1)
-            )
-
+        grid = matrix.grid(real_rows)
+        self.group = grid.group
+        if self.bits == 4:
+            words = matrix.weights.swapaxes(0, 1).reshape(-1, matrix.rows).take(real_rows, 1).T
+        else:
+            words = np.ascontiguousarray(matrix.codes(real_rows))
         order = None if matrix.order is None else torch.tensor(matrix.order)
         if order is None and matrix.columns != inputs:
             order = torch.arange(matrix.columns) % inputs  # padding's weights are 0
         buffers = {
-            "words": by_output(matrix.weights.view(np.int32)),
-            "scales": by_output(matrix.groups["scale"]),
-            "zeros": by_output(matrix.groups["zero"]),
+            "words": _transposed(words.view(np.int32)),
+            "scales": _transposed(grid.scales),
+            "zeros": _transposed(grid.zeros),
+            "minimums": None if grid.minimums is None else _transposed(grid.minimums),
             "order": order,
             "bias": torch.tensor(matrix.bias[real_rows], dtype=dtype),
         }
@@ -83,13 +90,44 @@ class QuantizedLinear(nn.Module):
         return reference.PackedWeight(*tensors, self.bits, self.group)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.multiply(x.reshape(-1, self.in_features), self.packed, self.bias)
+        rows = x.reshape(-1, self.in_features)
+        if self.is_float8:
+            ordered = rows if self.order is None else rows.index_select(1, self.order)
+            out = torch.cat([ordered @ piece for piece in self._pieces()], 1) + self.bias
+        else:
+            out = self.multiply(rows, self.packed, self.bias)
+        if self.minimums is not None:
+            sums = rows.unflatten(1, (-1, self.group)).sum(2, dtype=torch.float32)
+            out = (out - sums @ self.minimums).to(out.dtype)
         return out.view(*x.shape[:-1], self.out_features)
 
     def unpack(self) -> Tensor:
         """[outputs, inputs]"""
-        columns = torch.cat([*reference.unpacked_pieces(self.packed, self.bias.dtype)], 1).T
+        columns = torch.cat([*self._pieces()], 1).T
+        if self.minimums is not None:
+            columns = (columns - self.minimums.T.repeat_interleave(self.group, 1)).to(columns.dtype)
         if self.order is None:
             return columns
         weight = columns.new_zeros(self.out_features, self.in_features)
         return weight.index_add_(1, self.order, columns)
+
+    def _pieces(self) -> Iterator[Tensor]:
+        """[columns, some outputs] at a time, without the minimums."""
+        if not self.is_float8:
+            yield from reference.unpacked_pieces(self.packed, self.bias.dtype)
+            return
+        columns = 4 * len(self.words)
+        groups = torch.arange(columns, device=self.words.device) // self.group
+        shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=self.words.device)[:, None]
+        step = max(1, _PIECE // columns)
+        for words, scales in zip(
+            self.words.split(step, 1), self.scales.split(step, 1), strict=True
+        ):
+            codes = (words[:, None] >> shifts).to(torch.int8).flatten(0, 1)
+            # As on a CPU, through float16's bits: not every device converts FP8.
+            halves = (codes.to(torch.int16) << 7 & ~0x4000).view(torch.float16)
+            yield (halves * (scales * 2**8)[groups]).to(self.bias.dtype)
+
+
+def _transposed(values: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(values.T))

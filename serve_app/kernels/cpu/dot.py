@@ -5,6 +5,7 @@ signed activation bytes. Their product adds four byte products to each of 16 lan
 """
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import islice
 
 from llvmlite import ir
@@ -13,11 +14,12 @@ from serve_app.kernels.cpu.emit import BYTES, I16, I32, INTS, SHORTS, Emitter, V
 from serve_app.kernels.cpu.isa import InstructionSet
 
 # A block of activations: 32 int8, then two float32: their scale, and minus their sum. Where
-# `sums_in_shorts`, four int16 follow, at which the sums start.
+# `sums_in_shorts`, four int16 follow, at which the sums start. Codes of 6 bits have a scale for
+# each half of a block, so there the sum is the second half's, and the first half's follows.
 BLOCK = 32
 SCALE_AT = BLOCK
 MINUS_SUM_AT = BLOCK + 4
-STARTS_AT = BLOCK + 8
+STARTS_AT = FIRST_MINUS_SUM_AT = BLOCK + 8
 
 
 def sums_in_shorts(isa: InstructionSet, bits: int) -> bool:
@@ -26,7 +28,7 @@ def sums_in_shorts(isa: InstructionSet, bits: int) -> bool:
 
 
 def block_bytes(isa: InstructionSet, bits: int) -> int:
-    return STARTS_AT + 8 * sums_in_shorts(isa, bits)
+    return STARTS_AT + 8 * (sums_in_shorts(isa, bits) or bits == 6)
 
 
 def code_shift(e: Emitter, bits: int) -> int:
@@ -34,21 +36,44 @@ def code_shift(e: Emitter, bits: int) -> int:
     return 128 if bits == 8 and e.isa.byte_product in ("sdot", "pairs") else 0
 
 
-def block_products(e: Emitter, bits: int, codes: Value, rows: list[Value]) -> list[Value]:
-    """For each row of activations, its 16 int32 products with one block of 32 columns."""
-    if e.isa.byte_product == "pairs":
-        return _products_by_pairs(e, bits, codes, rows)
-    add = {"vnni": _add_vnni, "sdot": _add_sdot, "portable": _add_portable}[e.isa.byte_product]
+def block_products(
+    e: Emitter, bits: int, codes: Value, rows: list[Value], half: int | None = None
+) -> list[Value]:
+    """For each row of activations, its 16 int32 products with a block of 32 columns.
+
+    Or, with fewer than 8 bits, with one `half` of the block.
+    """
     lines = _lines(e, bits, codes)
+    count = 8
+    if half is not None:
+        count = 4
+        lines = islice(lines, half * count, (half + 1) * count)
+        rows = [e.at(row, half * BLOCK // 2) for row in rows]
+    if e.isa.byte_product == "pairs":
+        return _products_by_pairs(e, bits, lines, count, rows)
+    add = {"vnni": _add_vnni, "sdot": _add_sdot, "portable": _add_portable}[e.isa.byte_product]
     if shift := code_shift(e, bits):  # Arm multiplies signed bytes only
         lines = (e.ir.xor(line, constant(BYTES, shift)) for line in lines)
     return _accumulate(e, add, [INTS(None)] * len(rows), lines, rows)
 
 
 def _lines(e: Emitter, bits: int, codes: Value) -> Iterator[Value]:
+    if bits in (5, 6):
+        for index, low in enumerate(_lines(e, 4, codes)):
+            yield e.ir.or_(low, _high_bits(e, bits - 4, e.at(codes, 64 * 4), index))
+        return
     for index in range(bits):
         line = e.load(BYTES, e.at(codes, 64 * index))
         yield from (_nibble(e, line, 0), _nibble(e, line, 4)) if bits == 4 else (line,)
+
+
+def _high_bits(e: Emitter, width: int, words: Value, index: int) -> Value:
+    """Those of line `index`, moved above its nibbles. Each byte has them for several lines."""
+    word, at = divmod(index * width, 8)
+    stored = e.load(SHORTS, e.at(words, 64 * word))
+    shift = e.ir.shl if at < 4 else e.ir.lshr
+    moved = e.ir.bitcast(shift(stored, constant(SHORTS, abs(at - 4))), BYTES)
+    return e.ir.and_(moved, constant(BYTES, (1 << width) - 1 << 4))
 
 
 def _nibble(e: Emitter, line: Value, shift: int) -> Value:
@@ -106,11 +131,13 @@ def _add_portable(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
     return total
 
 
-def _products_by_pairs(e: Emitter, bits: int, codes: Value, rows: list[Value]) -> list[Value]:
+def _products_by_pairs(
+    e: Emitter, bits: int, lines: Iterator[Value], count: int, rows: list[Value]
+) -> list[Value]:
     """x86 without VNNI multiplies pairs of bytes into 16 bits, and widening those is dear.
 
-    With 4-bit codes a whole block fits: 16 * 15 * 127 < 2**15. With 8-bit codes half a block
-    fits, since its activations are scaled so that
+    With 4-bit codes a whole block fits: 16 * 15 * 127 < 2**15. With 5 bits half of it does, and
+    with 6 a quarter. With 8-bit codes half a block fits, since its activations are scaled so that
     - the two of a pair add up to at most 128 in size, and their products cannot saturate;
     - the eight that meet in one sum add up to at most 255 in size. The sum starts at -128 times
       their total and wraps freely, so it ends as the product with `code - 128`, which fits.
@@ -125,13 +152,13 @@ def _products_by_pairs(e: Emitter, bits: int, codes: Value, rows: list[Value]) -
     def widened(totals: list[Value]) -> list[Value]:
         return [_native(e, multiply_shorts, I32, constant(SHORTS, 1), total) for total in totals]
 
-    lines = _lines(e, bits, codes)
-    if bits == 4:
-        return widened(_accumulate(e, add, [SHORTS(None)] * len(rows), lines, rows))
-    halves = []
-    for half in (0, 1):
-        starts = [e.splat(e.load(I32, e.at(row, STARTS_AT + 4 * half))) for row in rows]
-        totals = [e.ir.bitcast(start, SHORTS) for start in starts]
-        quads = [e.at(row, BLOCK // 2 * half) for row in rows]
-        halves.append(widened(_accumulate(e, add, totals, islice(lines, 4), quads)))
-    return [e.ir.add(first, second) for first, second in zip(*halves, strict=True)]
+    fitting = {4: 8, 5: 4, 6: 2, 8: 4}[bits]  # lines
+    parts = []
+    for first in range(0, count, fitting):
+        totals = [SHORTS(None)] * len(rows)
+        if bits == 8:
+            starts = [e.splat(e.load(I32, e.at(row, STARTS_AT + first))) for row in rows]
+            totals = [e.ir.bitcast(start, SHORTS) for start in starts]
+        quads = [e.at(row, 4 * first) for row in rows]
+        parts.append(widened(_accumulate(e, add, totals, islice(lines, fitting), quads)))
+    return [reduce(e.ir.add, sums) for sums in zip(*parts, strict=True)]

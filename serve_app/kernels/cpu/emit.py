@@ -83,11 +83,14 @@ class Emitter:
         return self.ir.bitcast(self.ir.shl(bits, constant(INTS, 16)), FLOATS)
 
     def load_float16(self, pointer: Value) -> Value:
+        return self.widen_float16(self.load(HALVES, pointer))
+
+    def widen_float16(self, halves: Value) -> Value:
         b = self.ir
         if self.isa.converts_float16:
-            return b.fpext(self.load(ir.VectorType(ir.HalfType(), LANES), pointer), FLOATS)
+            return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
         # Move sign, exponent and fraction into place; the product corrects the exponent's bias.
-        bits = b.shl(b.sext(self.load(HALVES, pointer), INTS), constant(INTS, 13))
+        bits = b.shl(b.sext(halves, INTS), constant(INTS, 13))
         bits = b.and_(bits, constant(INTS, 0x8FFFE000))
         return b.fmul(b.bitcast(bits, FLOATS), constant(FLOATS, 2.0**112))
 

@@ -9,9 +9,10 @@ from serve_app.kernels.cpu import dot, tiles
 from serve_app.kernels.cpu import vector as v
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES, address
+from serve_app.kernels.cpu.format_tiles import call_tile
 from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.jit import kernel, routine
-from serve_app.kernels.cpu.matrix import NumberType
+from serve_app.kernels.cpu.number_types import ENCODINGS, NumberType
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim
 from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
@@ -21,7 +22,10 @@ _FLOAT_ROWS = HOST.float_rows
 _INTEGER_ROWS = HOST.integer_rows
 _INT8_IN_SHORTS = dot.sums_in_shorts(HOST, 8)
 # Of 32 packed inputs, by the matrix's NumberType.
-_BLOCK_BYTES = (*[4 * BLOCK] * 3, dot.block_bytes(HOST, 8), dot.block_bytes(HOST, 4))
+_BLOCK_BYTES = tuple(
+    4 * BLOCK if kind < NumberType.INT8 else dot.block_bytes(HOST, ENCODINGS[kind].bits)
+    for kind in NumberType
+)
 _INPUT_CACHE_BYTES = 192 << 10  # input rows that stay in the L2 cache while tiles stream past
 
 
@@ -39,7 +43,7 @@ def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32
         return
     in_shorts = _INT8_IN_SHORTS and matrix.number_type == NumberType.INT8.value
     # A byte of 4-bit codes holds an even and an odd column, which are unpacked apart.
-    evens_first = matrix.number_type == NumberType.INT4.value
+    evens_first = matrix.number_type >= NumberType.INT4.value
     for block in range(matrix.columns // BLOCK):
         a, b = _read(matrix, row, block * BLOCK), _read(matrix, row, block * BLOCK + LANES)
         reach = v.maximum(_reach(a, in_shorts), _reach(b, in_shorts))
@@ -51,6 +55,9 @@ def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32
         v.store_bytes(packed, at + LANES, b, evens_first)
         packed[(at + dot.SCALE_AT) // 4] = largest / np.float32(127)
         packed[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(a + b)
+        if matrix.number_type == NumberType.Q6_K.value:
+            packed[(at + dot.FIRST_MINUS_SUM_AT) // 4] = -v.lane_sum(a)
+            packed[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(b)
         if in_shorts:
             starts = v.splat(-128)
             v.store_two_shorts(packed, at + dot.STARTS_AT, v.quad_sums(v.pair_sums(a)) * starts)
@@ -106,6 +113,10 @@ def _multiply_tile(matrix: Any, tile: int, count: int, x: Rows, initial: Rows, y
         tiles.int4_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
     elif matrix.number_type == NumberType.INT8.value:
         tiles.int8_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
+    elif matrix.tile_code:
+        call_tile(
+            matrix.tile_code, (count, x, weights, blocks, groups, matrix.group_shift, initial, y)
+        )
     elif matrix.number_type == NumberType.BFLOAT16.value:
         tiles.bfloat16_tile(count, x, weights, matrix.columns, upcoming, initial, y)
     elif matrix.number_type == NumberType.FLOAT16.value:

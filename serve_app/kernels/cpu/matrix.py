@@ -1,12 +1,9 @@
-"""A weight matrix, laid out for the kernels in tiles of 16 rows.
+"""A weight matrix, laid out for the kernels in tiles of 16 rows, as `number_types.py` says.
 
-A float tile is [columns, 16]. A quantized tile is [columns * bits / 32, 16] words, each with
-consecutive columns from its low bits up, as GPTQ packs them. Beside it, each group of columns
-has 16 float16 scales and 16 uint8 zero points: weight = scale * (code - zero).
 Rows and columns are padded with zeros to a multiple of 32.
 """
 
-from enum import IntEnum
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -16,33 +13,28 @@ from numpy.typing import NDArray
 from serve_app.arithmetic import ceil_div
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES
+from serve_app.kernels.cpu.format_tiles import tile_address
 from serve_app.kernels.cpu.lookup import dequantize_rows
 from serve_app.kernels.cpu.memory import Arena
+from serve_app.kernels.cpu.number_types import (
+    ENCODINGS,
+    GROUP,
+    Grid,
+    grid_of,
+    pack_codes,
+    unpack_codes,
+)
+from serve_app.kernels.cpu.number_types import FLOAT_TYPES as FLOAT_TYPES
+from serve_app.kernels.cpu.number_types import NumberType as NumberType
 from serve_app.kernels.cpu.rounding import round_tiles
 from serve_app.kernels.cpu.team import Team
 
+BITS = {NumberType.INT8: 8, NumberType.INT4: 4}  # of the types that floats can be rounded to
 
-class NumberType(IntEnum):
-    """The type of a matrix's numbers."""
-
-    FLOAT32 = 0
-    FLOAT16 = 1
-    BFLOAT16 = 2
-    INT8 = 3
-    INT4 = 4
-
-
-FLOAT_TYPES = {
-    NumberType.FLOAT32: np.dtype(np.float32),
-    NumberType.FLOAT16: np.dtype(np.float16),
-    NumberType.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
-}
-BITS = {NumberType.INT8: 8, NumberType.INT4: 4}
-GROUP = np.dtype([("scale", np.float16, LANES), ("zero", np.uint8, LANES)])
-
-# What compiled code knows of a matrix. `weights`, `groups`, `bias` and `order` are addresses.
+# What compiled code knows of a matrix. `weights`, `groups` and the last three are addresses.
 _FIELDS = (
-    "number_type tiles inputs columns weights tile_bytes groups groups_bytes group_shift bias order"
+    "number_type tiles inputs columns weights tile_bytes groups groups_bytes group_shift "
+    "bias order tile_code"
 )
 DESCRIPTOR = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
@@ -74,13 +66,16 @@ class Matrix:
         self.group = group
         self.order = order
         tiles = self.rows // LANES
-        if number_type in BITS:
-            words = self.columns * BITS[number_type] // 32
-            self.weights = arena.zeros((tiles, words, LANES), np.uint32)
-            self.groups = arena.zeros((tiles, ceil_div(self.columns, group)), GROUP)
-        else:
+        if number_type in FLOAT_TYPES:
             self.weights = arena.zeros((tiles, self.columns, LANES), FLOAT_TYPES[number_type])
             self.groups = np.zeros((tiles, 0), GROUP)
+        else:
+            bits, record = ENCODINGS[number_type]
+            if number_type == NumberType.FLOAT8:
+                self.weights = arena.zeros((tiles, self.columns, LANES), np.uint8)
+            else:
+                self.weights = arena.zeros((tiles, self.columns * bits // 32, LANES), np.uint32)
+            self.groups = arena.zeros((tiles, ceil_div(self.columns, group)), record)
         self.bias = arena.zeros((self.rows,), np.float32)
 
     @property
@@ -101,6 +96,7 @@ class Matrix:
             (self.group // BLOCK).bit_length() - 1,
             self.bias.ctypes.data,
             0 if self.order is None else self.order.ctypes.data,
+            tile_address(self.number_type),
         )
         return np.array(fields, DESCRIPTOR)
 
@@ -120,11 +116,45 @@ class Matrix:
         else:
             self.weights[place] = tiles
 
+    def fill_codes(
+        self, first_row: int, codes: NDArray[np.uint8], fields: Mapping[str, NDArray[Any]]
+    ) -> None:
+        """As `fill`, for rows that are quantized already. A field is [rows, groups, ...]."""
+        rows, columns = codes.shape
+        place = slice(first_row // LANES, (first_row + padded(rows)) // LANES)
+
+        def tiled(values: NDArray[Any]) -> NDArray[Any]:
+            whole = np.zeros((padded(rows), *values.shape[1:]), values.dtype)
+            whole[:rows] = values
+            return np.moveaxis(whole.reshape(-1, LANES, *values.shape[1:]), 1, -1)
+
+        codes = np.pad(codes, ((0, 0), (0, self.columns - columns)))
+        if self.number_type == NumberType.FLOAT8:
+            self.weights[place] = tiled(codes)
+        else:
+            self.weights[place] = tiled(pack_codes(codes, ENCODINGS[self.number_type].bits))
+        for name, values in fields.items():
+            self.groups[name][place] = tiled(values)
+
+    def codes(self, rows: NDArray[np.integer]) -> NDArray[Any]:
+        """Some rows' numbers before they are scaled, as [len(rows), columns]."""
+        tiles, lanes = np.divmod(rows, LANES)
+        stored: NDArray[Any] = self.weights[tiles, :, lanes]
+        if self.number_type in FLOAT_TYPES:
+            return stored
+        if self.number_type == NumberType.FLOAT8:
+            return stored.view(ml_dtypes.float8_e4m3fn)
+        return unpack_codes(stored, ENCODINGS[self.number_type].bits)
+
+    def grid(self, rows: NDArray[np.integer]) -> Grid:
+        return grid_of(self.groups, self.group, rows)
+
     def read(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
         """The values of some rows, as [len(rows), inputs]."""
+        if self.number_type in FLOAT_TYPES:
+            return self.codes(rows).astype(np.float32, copy=False)
         if self.number_type not in BITS:
-            tiles, lanes = np.divmod(rows, LANES)
-            return self.weights[tiles, :, lanes].astype(np.float32, copy=False)
+            return self._dequantize(rows)
         values = np.empty((len(rows), self.columns), np.float32)
         groups = self.groups[..., None].view(np.uint8)
         bits = BITS[self.number_type]
@@ -134,3 +164,13 @@ class Matrix:
         ordered = np.zeros((len(rows), self.inputs), np.float32)
         np.add.at(ordered.T, self.order, values.T)  # padding repeats an input, times 0
         return ordered
+
+    def _dequantize(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
+        grid = self.grid(rows)
+
+        def by_column(values: NDArray[Any]) -> NDArray[np.float32]:
+            return values.astype(np.float32).repeat(grid.group, 1)[:, : self.columns]
+
+        levels = self.codes(rows).astype(np.float32) - by_column(grid.zeros)
+        scaled = levels * by_column(grid.scales)
+        return scaled if grid.minimums is None else scaled - by_column(grid.minimums)

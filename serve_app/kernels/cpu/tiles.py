@@ -37,20 +37,21 @@ PREFETCH_BYTES = 2048
 
 _INT = types.int64
 _ROWS = types.UniTuple(types.int64, 2)
+TILE_PARAMETERS = (_INT, _ROWS, _INT, _INT, _INT, _INT, _ROWS, _ROWS)  # of a quantized one
 
 
-def _rows(e: Emitter, operand: Value, count: int) -> list[Value]:
+def row_pointers(e: Emitter, operand: Value, count: int) -> list[Value]:
     start = e.ir.extract_value(operand, 0)
     stride = e.ir.extract_value(operand, 1)
     return [e.at(start, row, stride) for row in range(count)]
 
 
-def _start_sums(e: Emitter, initial: Value, count: int) -> list[Value]:
-    return [e.variable(e.load_float32(row)) for row in _rows(e, initial, count)]
+def start_sums(e: Emitter, initial: Value, count: int) -> list[Value]:
+    return [e.variable(e.load_float32(row)) for row in row_pointers(e, initial, count)]
 
 
-def _store_sums(e: Emitter, sums: list[Value], out: Value) -> None:
-    for total, row in zip(sums, _rows(e, out, len(sums)), strict=True):
+def store_sums(e: Emitter, sums: list[Value], out: Value) -> None:
+    for total, row in zip(sums, row_pointers(e, out, len(sums)), strict=True):
         e.store(e.ir.load(total), row)
 
 
@@ -68,10 +69,10 @@ def emit_float_tile(
 ) -> None:
     """out[count, 16] = initial + x[count, depth] @ tile[depth, 16], prefetching `upcoming`."""
     for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
-        sums = _start_sums(e, initial, rows)
-        inputs = _rows(e, x, rows)
-        _add_products(load, width, e, sums, inputs, tile, depth, upcoming)
-        _store_sums(e, sums, out)
+        sums = start_sums(e, initial, rows)
+        inputs = row_pointers(e, x, rows)
+        add_products(load, width, e, sums, inputs, tile, depth, upcoming)
+        store_sums(e, sums, out)
 
 
 def emit_paged_tile(
@@ -91,17 +92,17 @@ def emit_paged_tile(
     b = e.ir
     piece_depth = I64(LANES)
     for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
-        sums = _start_sums(e, initial, rows)
-        inputs = _rows(e, x, rows)
+        sums = start_sums(e, initial, rows)
+        inputs = row_pointers(e, x, rows)
         with e.loop(b.udiv(b.add(depth, I64(LANES - 1)), piece_depth)) as i:
             tile, ahead = (b.add(e.load(I64, e.at(at, i, 8)), offset) for at in (pieces, upcoming))
             left = e.call("llvm.smin.i64", I64, b.sub(depth, b.mul(i, piece_depth)), piece_depth)
             columns = [e.at(row, i, 4 * LANES) for row in inputs]
-            _add_products(load, width, e, sums, columns, tile, left, ahead)
-        _store_sums(e, sums, out)
+            add_products(load, width, e, sums, columns, tile, left, ahead)
+        store_sums(e, sums, out)
 
 
-def _add_products(
+def add_products(
     load: Callable[[Emitter, Value], Value],
     width: int,
     e: Emitter,
@@ -135,8 +136,8 @@ def emit_quantized_tile(
     b = e.ir
     e.align_stack()
     for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
-        sums = _start_sums(e, initial, rows)
-        inputs = _rows(e, x, rows)
+        sums = start_sums(e, initial, rows)
+        inputs = row_pointers(e, x, rows)
         with e.loop(blocks) as block:
             codes = e.at(tile, block, 64 * bits)
             group = e.at(groups, b.lshr(block, group_shift), I64(GROUP_BYTES))
@@ -153,18 +154,18 @@ def emit_quantized_tile(
                 minus_sum = e.splat(e.load(F32, e.at(row, MINUS_SUM_AT)))
                 exact = e.fma(zero, minus_sum, b.sitofp(product, FLOATS))
                 b.store(e.fma(exact, b.fmul(scale, x_scale), b.load(total)), total)
-        _store_sums(e, sums, out)
+        store_sums(e, sums, out)
 
 
-def _compiled(name: str, emit: Any, integers: int) -> Any:
+def compiled(name: str, emit: Any, integers: int) -> Any:
     emit.__name__ = name
     return primitive(types.void, _INT, _ROWS, *[_INT] * integers, _ROWS, _ROWS)(emit)
 
 
-float32_tile = _compiled("float32_tile", partial(emit_float_tile, Emitter.load_float32, 4), 3)
-float16_tile = _compiled("float16_tile", partial(emit_float_tile, Emitter.load_float16, 2), 3)
-bfloat16_tile = _compiled("bfloat16_tile", partial(emit_float_tile, Emitter.load_bfloat16, 2), 3)
-float32_pages = _compiled("float32_pages", partial(emit_paged_tile, Emitter.load_float32, 4), 4)
-float16_pages = _compiled("float16_pages", partial(emit_paged_tile, Emitter.load_float16, 2), 4)
-int8_tile = _compiled("int8_tile", partial(emit_quantized_tile, 8), 4)
-int4_tile = _compiled("int4_tile", partial(emit_quantized_tile, 4), 4)
+float32_tile = compiled("float32_tile", partial(emit_float_tile, Emitter.load_float32, 4), 3)
+float16_tile = compiled("float16_tile", partial(emit_float_tile, Emitter.load_float16, 2), 3)
+bfloat16_tile = compiled("bfloat16_tile", partial(emit_float_tile, Emitter.load_bfloat16, 2), 3)
+float32_pages = compiled("float32_pages", partial(emit_paged_tile, Emitter.load_float32, 4), 4)
+float16_pages = compiled("float16_pages", partial(emit_paged_tile, Emitter.load_float16, 2), 4)
+int8_tile = compiled("int8_tile", partial(emit_quantized_tile, 8), 4)
+int4_tile = compiled("int4_tile", partial(emit_quantized_tile, 4), 4)

@@ -1,8 +1,8 @@
-"""What a weight format is, and the two kinds of weight that every format is read into."""
+"""What a weight format is, and the kinds of weight that every format is read into."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,28 @@ from serve_app.errors import SetupError
 from serve_app.weights.tensors import Tensors
 
 _PIECE = 1 << 20  # numbers read at once, which bounds the memory that loading needs
+
+
+class Blocks(NamedTuple):
+    """Some outputs of a `BlockQuantized` weight."""
+
+    codes: NDArray[np.uint8]  # [outputs, inputs]
+    fields: Mapping[str, NDArray[Any]]  # those of a group's record, each [outputs, groups, ...]
+
+
+@dataclass(frozen=True)
+class BlockQuantized:
+    """Codes in one of the kernels' number types, whose consecutive inputs share their scales.
+
+    kernels/cpu/number_types.py has each type's formula and fields.
+    """
+
+    outputs: int
+    inputs: int
+    number_type: Literal["FLOAT8", "INT8", "INT4", "INT5", "Q4_K", "Q5_K", "Q6_K"]
+    group: int  # inputs: 32 times a power of two
+    read: Callable[[slice], Blocks]
+    bias: NDArray[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +70,7 @@ class GroupQuantized:
     bias: NDArray[Any] | None = None
 
 
-LinearWeight: TypeAlias = Dense | GroupQuantized
+LinearWeight: TypeAlias = Dense | GroupQuantized | BlockQuantized
 
 
 class WeightFormat(Protocol):
@@ -73,10 +95,24 @@ class QuantizationSettings:
         values = (source.get(key) for source in self.sources for key in aliases)
         return next((value for value in values if value is not None), None)
 
+    def count(self, *aliases: str) -> int | None:
+        value = self.get(*aliases)
+        if value is not None and not str(value).removeprefix("-").isdecimal():
+            raise SetupError(f"its quantization's {aliases[0]} is {value!r}, not a whole number")
+        return None if value is None else int(value)
+
 
 def unreadable(problem: str) -> SetupError:
-    advice = "use a GPTQ checkpoint of 2, 3, 4 or 8 bits, or the original weights"
-    return SetupError(f"{problem}; {advice}")
+    formats = "GGUF, GPTQ, AWQ, FP8, or compressed-tensors (W4A16, W8A8, FP8)"
+    return SetupError(f"{problem}; use the original weights, or a checkpoint in {formats}")
+
+
+def narrow_scales(scales: NDArray[Any], module: str) -> NDArray[np.float16]:
+    """As `GroupQuantized` has them. That is exact for a bfloat16 of 2**-17 or more."""
+    wide = scales.astype(np.float32)
+    if not (np.abs(wide) <= np.finfo(np.float16).max).all():
+        raise SetupError(f"{module} has a scale that is no number, or above 65504")
+    return wide.astype(np.float16)
 
 
 def pieces(outputs: int, numbers_each: int) -> list[slice]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
-from serve_app.errors import SetupError
-from serve_app.weights.formats.base import Dense
+import numpy as np
+
+from serve_app.weights.formats.base import Dense, unreadable
 from serve_app.weights.tensors import Tensors
 
 
@@ -16,7 +18,11 @@ class Floats:
 
     def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Dense:
         name = f"{module}.weight"
-        dtype = tensors[name].float_type
-        if dtype is None:
-            raise SetupError(f"{module} is not stored as float32, float16, bfloat16 or GPTQ")
-        return Dense(outputs, inputs, dtype, partial(tensors.read, name, (outputs, inputs)))
+        read = partial(tensors.read, name, (outputs, inputs))
+        return Dense(outputs, inputs, self.dtype(tensors, name), read)
+
+    def dtype(self, tensors: Tensors, name: str) -> np.dtype[Any]:
+        header = tensors[name]
+        if header.float_type is None:
+            raise unreadable(f"{name} is stored as {header.dtype}, and has no scales that we know")
+        return header.float_type

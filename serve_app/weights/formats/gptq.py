@@ -27,10 +27,10 @@ class Gptq:
             layout = "marlin"
         if layout not in ("gptq", "gptq_v2"):
             raise unreadable(f"its weights are {layout}")
-        bits = int(settings.get("bits", "w_bit", "wbits") or 4)
+        bits = settings.count("bits", "w_bit", "wbits") or 4
         if bits not in _BITS:
             raise unreadable(f"its weights have {bits} bits")
-        self._stated_group_size = int(settings.get("group_size", "q_group_size") or 0)
+        self._stated_group_size = settings.count("group_size", "q_group_size") or 0
         self._stores_true_zeros = layout == "gptq_v2"  # the first layout stores zero - 1
         self._symmetric = settings.get("sym") is not False
 
@@ -45,7 +45,7 @@ class Gptq:
         zero_words = tensors.read(f"{module}.qzeros")
         width = zero_words.shape[-1]
         if tensors[f"{module}.qweight"].shape == (inputs, width):
-            raise unreadable("its weights are awq")
+            raise unreadable("its weights are AWQ, though its settings do not say so")
         scales = tensors.read(f"{module}.scales", (group_count, outputs)).astype(np.float16)
         bits = 32 * width // outputs
         if bits not in _BITS or zero_words.dtype != np.int32 or len(zero_words) != group_count:

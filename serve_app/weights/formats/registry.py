@@ -4,12 +4,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from serve_app.errors import SetupError
 from serve_app.weights.files import read_json
+from serve_app.weights.formats.awq import Awq
 from serve_app.weights.formats.base import QuantizationSettings, WeightFormat, unreadable
+from serve_app.weights.formats.compressed_tensors import CompressedTensors
+from serve_app.weights.formats.float8 import Float8
 from serve_app.weights.formats.gptq import Gptq
 
 FORMATS: dict[str, Callable[[QuantizationSettings], WeightFormat]] = {  # by `quant_method`
     "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Float8,
 }
 
 
@@ -17,8 +24,17 @@ def read_settings(folder: Path, config: Mapping[str, Any]) -> QuantizationSettin
     sources = [
         read_json(folder / "quantize_config.json", required=False),
         read_json(folder / "quant_config.json", required=False),
-        config.get("quantization_config") or {},
+        config.get("quantization_config") or config.get("compression_config") or {},
     ]
+    if not isinstance(sources[-1], dict):
+        raise SetupError("the quantization_config in its config.json must be a JSON object")
+    # Neither names a `quant_method`, so they would pass for floats or for GPTQ.
+    if nvidia := read_json(folder / "hf_quant_config.json", required=False):
+        details = nvidia.get("quantization")
+        kind = details.get("quant_algo") if isinstance(details, dict) else None
+        raise unreadable(f"its weights are NVIDIA ModelOpt's {kind or 'own format'}")
+    if config.get("quantization") and not sources[-1].get("quant_method"):
+        raise unreadable("its weights are quantized for MLX")
     return QuantizationSettings(sources)
 
 
@@ -28,6 +44,8 @@ def quantized_format(settings: QuantizationSettings) -> WeightFormat:
     method = str(settings.get("quant_method") or "gptq").lower()
     if method == "gptq" and settings.get("zero_point") is not None:
         method = "awq"
+    if method == "gptq" and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+        method = "bitsandbytes"
     if method not in FORMATS:
         raise unreadable(f"its weights are {method}")
     return FORMATS[method](settings)

@@ -230,8 +230,6 @@ def test_act_order_on_a_prompt_that_fills_the_context(runner, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "awq"}, "its weights are awq"),
-        ({"w_bit": 4, "zero_point": True, "version": "GEMM"}, "its weights are awq"),
         ({"is_marlin_format": True}, "its weights are marlin"),
         ({"checkpoint_format": "bitblas"}, "its weights are bitblas"),
         ({"bits": 5}, "its weights have 5 bits"),
@@ -240,7 +238,7 @@ def test_act_order_on_a_prompt_that_fills_the_context(runner, monkeypatch):
 def test_other_layouts_are_refused_by_name(settings, message, tmp_path):
     copy = Copy("llama-2bit-g64", tmp_path)
     copy.keep_settings_only_in("quant_config.json", settings)
-    with pytest.raises(SetupError, match=f"{message}; use a GPTQ checkpoint"):
+    with pytest.raises(SetupError, match=f"{message}; use the original weights, or"):
         engine_for(copy.folder)
 
 
