@@ -18,7 +18,10 @@ from serve_app.kernels.cpu.team import Team
 from serve_app.plan import Machine, loaded_size, plan_model, usable_runners
 from serve_app.planning.machine import available_memory, thread_count
 from serve_app.runners.registry import import_runner, refusal
+from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.folder import FolderCheckpoint
+from serve_app.weights.gguf.checkpoint import GgufCheckpoint
+from serve_app.weights.gguf.files import GgufFiles
 from serve_app.weights.lora import read_adapter
 
 _CPU_ROWS = RowCosts(memory_bound_rows=3, memory_bound=0.1, compute_bound=0.18, max_rows=16)
@@ -51,7 +54,7 @@ def load_engine(description: ModelDescription) -> Engine:
 def open_model(description: ModelDescription, max_cache_tokens: int = sys.maxsize) -> LoadContext:
     """Fetch its weights and adapters, and start its threads."""
     config = description.engine_config
-    checkpoint = FolderCheckpoint(description.files.weights_folder(), description.config_json)
+    checkpoint = _open_checkpoint(description)
     adapters = {
         name: read_adapter(files.weights_folder()) for name, files in description.adapters.items()
     }
@@ -59,6 +62,13 @@ def open_model(description: ModelDescription, max_cache_tokens: int = sys.maxsiz
     return LoadContext(
         config, description.card, checkpoint, adapters, team, max_cache_tokens, description.pooling
     )
+
+
+def _open_checkpoint(description: ModelDescription) -> Checkpoint:
+    files = description.files
+    if isinstance(files, GgufFiles):
+        return GgufCheckpoint(files, description.config_json)
+    return FolderCheckpoint(files.weights_folder(), description.config_json)
 
 
 def _survey_machine(config: EngineConfig) -> Machine:

@@ -12,6 +12,7 @@ from serve_app.tasks import describe_pooling, find_task, unused_positions, vecto
 from serve_app.types import ModelCard, ModelTask
 from serve_app.weights.files import ModelFiles, read_json
 from serve_app.weights.formats.registry import quantized_format, read_settings
+from serve_app.weights.gguf.files import locate_model
 from serve_app.weights.lora import adapter_settings
 from serve_app.weights.pooling import PoolingSpec
 
@@ -44,7 +45,7 @@ def describe_model(
 ) -> ModelDescription:
     """`runners` are plug-ins, by a text in the names of the models that they serve."""
     with naming_model(config.name):
-        files = ModelFiles.locate(config.source, config.revision)
+        files = locate_model(config.source, config.revision)
         folder = files.folder()
         config_json = read_json(folder / "config.json")
         quantized_format(read_settings(folder, config_json))  # refuses those that we cannot read
@@ -115,8 +116,9 @@ def _card(config: EngineConfig, model: dict[str, Any], generation: dict[str, Any
     limit = next((model[key] for key in _CONTEXT_KEYS if model.get(key)), None)
     if limit:
         limit -= unused_positions(model)
-    if limit and (config.max_context or 0) > limit:
-        raise SetupError(f"max_context is {config.max_context}, above its {limit}")
+    longest = limit and max(limit, _yarn_context(model))
+    if longest and (config.max_context or 0) > longest:
+        raise SetupError(f"max_context is {config.max_context}, above its {longest}")
     if "vocab_size" not in model:
         raise SetupError("it is not a language model: config.json has no vocab_size")
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
@@ -134,6 +136,16 @@ def _card(config: EngineConfig, model: dict[str, Any], generation: dict[str, Any
         encoder_decoder=bool(model.get("is_encoder_decoder")),
         adapters=tuple(config.adapters),
     )
+
+
+def _yarn_context(model: dict[str, Any]) -> int:
+    """Qwen's instructions add YaRN to config.json, and leave `max_position_embeddings` alone."""
+    rope = model.get("rope_scaling") or model.get("rope_parameters")
+    if not isinstance(rope, dict) or (rope.get("rope_type") or rope.get("type")) != "yarn":
+        return 0
+    trained = rope.get("original_max_position_embeddings") or model.get("max_position_embeddings")
+    factor = rope.get("factor")
+    return int(trained * factor) if isinstance(trained, int) and type(factor) in (int, float) else 0
 
 
 def _pooling_card(

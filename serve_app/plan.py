@@ -66,7 +66,8 @@ def usable_runners(description: ModelDescription) -> list[str]:
 
 
 def loaded_size(description: ModelDescription) -> int | None:
-    headers = read_headers(description.files, description.config_json)
+    on_gpu = description.engine_config.device != "cpu"
+    headers = read_headers(description.files, description.config_json, on_gpu)
     if headers is None:
         return None
     return weight_bytes(description.engine_config, description.config_json, headers)

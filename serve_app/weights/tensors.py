@@ -26,7 +26,7 @@ class Header(NamedTuple):
     """What is known of a tensor without reading it."""
 
     shape: tuple[int, ...]
-    bits: int  # of each number
+    bits: float  # of each number
     float_type: np.dtype[Any] | None  # None for integers, and floats that need scales
     dtype: str = ""  # as safetensors names it
 

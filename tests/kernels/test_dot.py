@@ -10,6 +10,7 @@ import re
 import numpy as np
 import pytest
 from llvmlite import binding, ir
+from ml_dtypes import float4_e2m1fn
 
 from serve_app.kernels.cpu import dot, isa
 from serve_app.kernels.cpu.emit import I32, POINTER, Emitter, constant
@@ -36,6 +37,13 @@ class Emulator(Emitter):
                 b.bitcast(a, ir.VectorType(ir.IntType(8), a.type.count * 4)) for a in args[1:]
             )
             return b.add(args[0], self._sums(b.zext, codes, signed, 4))
+        if "pshuf" in name:
+            table, indices = args
+            looked_up = result(None)
+            for i in range(result.count):  # within each 16 bytes
+                index = b.add(b.zext(b.extract_element(indices, I32(i)), I32), I32(i // 16 * 16))
+                looked_up = b.insert_element(looked_up, b.extract_element(table, index), I32(i))
+            return looked_up
         if "sdot" in name:
             return b.add(args[0], self._sums(b.sext, *args[1:], 4))
         if "ub" in name:
@@ -60,12 +68,15 @@ def module_for(emitter, instruction_set, bits):
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER] * 3), "product")
     e = emitter(ir.IRBuilder(function.append_basic_block()), instruction_set)
     codes, row, out = function.args
-    e.store(dot.block_products(e, bits, codes, [row])[0], out)
+    if bits == "fp4":
+        e.store(dot.fp4_products(e, codes, [row])[0], out)
+    else:
+        e.store(dot.block_products(e, bits, codes, [row])[0], out)
     e.ir.ret_void()
     return binding.parse_assembly(str(module)), dot.code_shift(e, bits)
 
 
-@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8, "fp4"])
 @pytest.mark.parametrize(("instruction_set", "triple", "features", "instruction"), TARGETS)
 def test_compiles_to_its_instruction(instruction_set, triple, features, instruction, bits):
     assert isa.choose(triple, "generic", features) == instruction_set
@@ -78,7 +89,7 @@ def test_compiles_to_its_instruction(instruction_set, triple, features, instruct
 
 
 @pytest.mark.parametrize("extreme", [False, True])
-@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8, "fp4"])
 @pytest.mark.parametrize(
     "instruction_set", dict.fromkeys(t[0] for t in TARGETS), ids=lambda s: s.name
 )
@@ -92,14 +103,17 @@ def test_products_are_exact(instruction_set, bits, extreme, monkeypatch):
     )
 
     rng = np.random.default_rng(0)
+    levels = np.arange(256) - shift
+    if bits == "fp4":
+        bits, levels = 4, 12 + 2 * np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype(float)
     limit = 31 if dot.sums_in_shorts(instruction_set, bits) else 127
     codes, x = rng.integers(0, 2**bits, (32, 16)), rng.integers(-limit, limit + 1, 32)
     if extreme:
-        codes[:], x[:] = 2**bits - 1, limit
+        codes[:], x[:] = levels[: 2**bits].argmax(), limit
     words = pack_codes(codes.T.astype(np.uint8), bits).T
     ordered = x.reshape(4, 4, 2).transpose(0, 2, 1) if bits < 8 else x
     starts = -128 * x.reshape(2, 4, 2, 2).sum((1, 3))
     row = ordered.astype(np.int8).tobytes() + bytes(8) + starts.astype(np.int16).tobytes()
     out = np.zeros(16, np.int32)
     product(words.astype(np.uint32).tobytes(), row, out.ctypes.data)
-    assert out.tolist() == (x @ (codes - shift)).tolist()
+    assert out.tolist() == (x @ levels[codes]).tolist()

@@ -26,7 +26,7 @@ def coded(rows, columns, number_type):
     """Random codes and scales, of a type that no float is rounded to."""
     rng = np.random.default_rng(0)
     bits, record = ENCODINGS[number_type]
-    group = {NumberType.FLOAT8: 128, NumberType.INT5: 32}.get(number_type, 256)
+    group = {"FLOAT8": 128, "INT5": 32, "MXFP4": 32}.get(number_type.name, 256)
     matrix = Matrix(rows, columns, number_type, Arena(), group)
     codes = rng.integers(0, 2**bits, (rows, columns), np.uint8)
     codes[codes & 0x7F == 0x7F] = 0  # FP8's NaN
@@ -36,6 +36,8 @@ def coded(rows, columns, number_type):
         is_float = record[name].base.kind == "f"
         lowest = -32 if record[name].base.kind == "i" else 0
         fields[name] = rng.normal(0, 0.1, shape) if is_float else rng.integers(lowest, 32, shape)
+    if number_type == NumberType.MXFP4:
+        fields["exponent"] = fields["exponent"] // 4 + 120
     matrix.fill_codes(0, codes, fields)
     return matrix
 

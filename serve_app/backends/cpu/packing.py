@@ -46,6 +46,7 @@ class Packer:
 
     def pack(self, stack: Sequence[LinearWeight], is_table: bool = False) -> Matrix:
         """One matrix for one of `stacks`. A table is an embedding or a head."""
+        stack = [(isinstance(weight, Dense) and weight.packed) or weight for weight in stack]
         *starts, rows = part_starts(weight.outputs for weight in stack)
         first = stack[0]
         arena = self._shared_arena or Arena()

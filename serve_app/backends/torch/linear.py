@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from serve_app.backends.cpu.packing import part_starts
 from serve_app.kernels import reference
 from serve_app.kernels.cpu.matrix import Matrix
-from serve_app.kernels.cpu.number_types import ENCODINGS, NumberType
+from serve_app.kernels.cpu.number_types import NumberType
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense
 
@@ -42,8 +42,8 @@ class QuantizedLinear(nn.Module):
     """Weights that stay packed, and are unpacked as they are multiplied.
 
     They start on the CPU. `widths` are the outputs of the parts that `matrix` stacks.
-    The product takes integer codes of 4 or 8 bits with one level of scales. So 5 and 6 bits widen
-    to 8, a K-quant's minimums are a second, small product, and FP8 is unpacked by torch.
+    The product takes integer codes of 4 or 8 bits with one level of scales. So other codes widen
+    to 8 bits, a K-quant's minimums are a second, small product, and FP8 is unpacked by torch.
     """
 
     words: Tensor
@@ -60,7 +60,7 @@ class QuantizedLinear(nn.Module):
         self.out_features = sum(widths)
         self.in_features = inputs
         self.is_float8 = matrix.number_type == NumberType.FLOAT8
-        self.bits = 4 if ENCODINGS[matrix.number_type].bits == 4 else 8
+        self.bits = 4 if matrix.number_type in (NumberType.INT4, NumberType.Q4_K) else 8
         self.multiply = reference.multiply  # or the CUDA kernel, once it has been checked
         spans = zip(part_starts(widths), widths, strict=False)
         real_rows = np.concatenate([np.arange(start, start + width) for start, width in spans])
@@ -120,9 +120,8 @@ class QuantizedLinear(nn.Module):
         groups = torch.arange(columns, device=self.words.device) // self.group
         shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=self.words.device)[:, None]
         step = max(1, _PIECE // columns)
-        for words, scales in zip(
-            self.words.split(step, 1), self.scales.split(step, 1), strict=True
-        ):
+        pieces = self.words.split(step, 1), self.scales.split(step, 1)
+        for words, scales in zip(*pieces, strict=True):
             codes = (words[:, None] >> shifts).to(torch.int8).flatten(0, 1)
             # As on a CPU, through float16's bits: not every device converts FP8.
             halves = (codes.to(torch.int16) << 7 & ~0x4000).view(torch.float16)

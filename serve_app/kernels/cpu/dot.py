@@ -10,7 +10,7 @@ from itertools import islice
 
 from llvmlite import ir
 
-from serve_app.kernels.cpu.emit import BYTES, I16, I32, INTS, SHORTS, Emitter, Value, constant
+from serve_app.kernels.cpu.emit import BYTES, I8, I16, I32, INTS, SHORTS, Emitter, Value, constant
 from serve_app.kernels.cpu.isa import InstructionSet
 
 # A block of activations: 32 int8, then two float32: their scale, and minus their sum. Where
@@ -20,6 +20,9 @@ BLOCK = 32
 SCALE_AT = BLOCK
 MINUS_SUM_AT = BLOCK + 4
 STARTS_AT = FIRST_MINUS_SUM_AT = BLOCK + 8
+
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice each code's value
+FP4_ZERO = 12  # added to them, since a line's bytes have no sign
 
 
 def sums_in_shorts(isa: InstructionSet, bits: int) -> bool:
@@ -44,11 +47,36 @@ def block_products(
     Or, with fewer than 8 bits, with one `half` of the block.
     """
     lines = _lines(e, bits, codes)
-    count = 8
-    if half is not None:
-        count = 4
-        lines = islice(lines, half * count, (half + 1) * count)
-        rows = [e.at(row, half * BLOCK // 2) for row in rows]
+    if half is None:
+        return _line_products(e, bits, lines, 8, rows)
+    quads = [e.at(row, half * BLOCK // 2) for row in rows]
+    return _line_products(e, bits, islice(lines, 4 * half, 4 * half + 4), 4, quads)
+
+
+def fp4_products(e: Emitter, codes: Value, rows: list[Value]) -> list[Value]:
+    """As `block_products`, with each code's level plus `FP4_ZERO`, which takes 5 bits."""
+    return _line_products(e, 5, (_fp4_levels(e, line) for line in _lines(e, 4, codes)), 8, rows)
+
+
+def _fp4_levels(e: Emitter, line: Value) -> Value:
+    b = e.ir
+    if e.isa.byte_product in ("vnni", "pairs"):
+        table = BYTES([level + FP4_ZERO for level in FP4_LEVELS] * 4)
+        wide = e.isa.register_bits == 512
+        name = "llvm.x86.avx512.pshuf.b.512" if wide else "llvm.x86.avx2.pshuf.b"
+        return _native(e, name, I8, table, line)
+    size = index = b.and_(line, constant(BYTES, 7))
+    for slope in (2, 4):  # the steps double at the level 4, and again at 8
+        steeper = b.sub(b.mul(index, constant(BYTES, slope)), constant(BYTES, slope * slope))
+        size = b.select(b.icmp_signed(">", steeper, size), steeper, size)
+    is_negative = b.icmp_signed(">", line, constant(BYTES, 7))
+    zero = constant(BYTES, FP4_ZERO)
+    return b.select(is_negative, b.sub(zero, size), b.add(zero, size))
+
+
+def _line_products(
+    e: Emitter, bits: int, lines: Iterator[Value], count: int, rows: list[Value]
+) -> list[Value]:
     if e.isa.byte_product == "pairs":
         return _products_by_pairs(e, bits, lines, count, rows)
     add = {"vnni": _add_vnni, "sdot": _add_sdot, "portable": _add_portable}[e.isa.byte_product]

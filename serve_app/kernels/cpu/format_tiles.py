@@ -1,23 +1,21 @@
-"""The innermost loops for the number types that only some checkpoints have.
+"""The innermost loops for the number types that only some checkpoints have. See `tiles.py`."""
 
-Each is compiled alone, when a matrix first needs it, and is called through its address. So a
-model waits only for the types that it has.
-"""
-
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 
 from serve_app.kernels.cpu import tiles
 from serve_app.kernels.cpu.dot import (
     BLOCK,
     FIRST_MINUS_SUM_AT,
+    FP4_ZERO,
     MINUS_SUM_AT,
     SCALE_AT,
     block_bytes,
     block_products,
+    fp4_products,
 )
 from serve_app.kernels.cpu.emit import (
     F32,
@@ -30,10 +28,9 @@ from serve_app.kernels.cpu.emit import (
     Emitter,
     Value,
     constant,
-    primitive,
 )
-from serve_app.kernels.cpu.jit import kernel
 from serve_app.kernels.cpu.number_types import (
+    ENCODINGS,
     FLOAT8_GROUP,
     Q4_K_GROUP,
     Q6_K_GROUP,
@@ -41,9 +38,8 @@ from serve_app.kernels.cpu.number_types import (
     SUPER_BLOCK,
     NumberType,
 )
-from serve_app.kernels.cpu.tiles import PREFETCH_BYTES, TILE_PARAMETERS
+from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
-_BLOCKS = SUPER_BLOCK // BLOCK
 _LANE_BYTES = ir.VectorType(I8, LANES)
 
 
@@ -80,8 +76,9 @@ def _load_float8(scale: Value, e: Emitter, pointer: Value) -> Value:
     return b.fmul(e.widen_float16(b.and_(bits, constant(HALVES, 0xBFFF))), scale)
 
 
-def _emit_k_quant_tile(
-    bits: int,
+def _emit_block_tile(
+    number_type: NumberType,
+    add_block: Callable[..., None],
     e: Emitter,
     count: Value,
     x: Value,
@@ -92,22 +89,22 @@ def _emit_k_quant_tile(
     initial: Value,
     out: Value,
 ) -> None:
+    """As `tiles.emit_quantized_tile`, for a type whose groups have a size of their own."""
     b = e.ir
-    record = Q6_K_GROUP if bits == 6 else Q4_K_GROUP
-    add_block = _add_q6_k_block if bits == 6 else partial(_add_q4_k_block, bits)
+    bits, record = ENCODINGS[number_type]
+    per_group = 1 if number_type == NumberType.MXFP4 else SUPER_BLOCK // BLOCK
     e.align_stack()
     for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
         sums = tiles.start_sums(e, initial, rows)
         inputs = tiles.row_pointers(e, x, rows)
         with e.loop(blocks) as block:
             codes = e.at(tile, block, 64 * bits)
-            group = e.at(groups, b.udiv(block, I64(_BLOCKS)), record.itemsize)
+            group = e.at(groups, b.udiv(block, I64(per_group)), record.itemsize)
             for line in range(bits):
                 e.prefetch(e.at(codes, PREFETCH_BYTES + 64 * line))
-            ahead = e.at(groups, block, record.itemsize // _BLOCKS)
-            e.prefetch(e.at(ahead, 2 * record.itemsize))
+            e.prefetch(e.at(e.at(groups, block, record.itemsize // per_group), PREFETCH_BYTES // 2))
             quads = [e.at(row, block, block_bytes(e.isa, bits)) for row in inputs]
-            add_block(e, sums, quads, codes, group, b.urem(block, I64(_BLOCKS)))
+            add_block(e, sums, quads, codes, group, b.urem(block, I64(per_group)))
         tiles.store_sums(e, sums, out)
 
 
@@ -138,11 +135,33 @@ def _add_q6_k_block(
         products = block_products(e, 6, codes, quads, half)
         index = b.add(b.mul(block, I64(2)), I64(half))
         scale = _both_levels(e, group, Q6_K_GROUP, "scale", index)
-        for total, product, row in zip(sums, products, quads, strict=True):
-            minus_sum = _splat_at(e, row, minus_sum_at)
-            exact = e.fma(constant(FLOATS, Q6_K_ZERO), minus_sum, b.sitofp(product, FLOATS))
-            both_scales = b.fmul(scale, _splat_at(e, row, SCALE_AT))
-            b.store(e.fma(exact, both_scales, b.load(total)), total)
+        _add_centered(e, sums, products, quads, scale, Q6_K_ZERO, minus_sum_at)
+
+
+def _add_mxfp4_block(
+    e: Emitter, sums: list[Value], quads: list[Value], codes: Value, group: Value, _block: Value
+) -> None:
+    b = e.ir
+    products = fp4_products(e, codes, quads)
+    exponent = b.shl(b.zext(e.load(_LANE_BYTES, group), INTS), constant(INTS, 23))
+    scale = b.fmul(b.bitcast(exponent, FLOATS), constant(FLOATS, 0.5))
+    _add_centered(e, sums, products, quads, scale, FP4_ZERO, MINUS_SUM_AT)
+
+
+def _add_centered(
+    e: Emitter,
+    sums: list[Value],
+    products: list[Value],
+    quads: list[Value],
+    scale: Value,
+    zero: int,
+    minus_sum_at: int,
+) -> None:
+    b = e.ir
+    for total, product, row in zip(sums, products, quads, strict=True):
+        minus_sum = _splat_at(e, row, minus_sum_at)
+        exact = e.fma(constant(FLOATS, zero), minus_sum, b.sitofp(product, FLOATS))
+        b.store(e.fma(exact, b.fmul(scale, _splat_at(e, row, SCALE_AT)), b.load(total)), total)
 
 
 def _both_levels(e: Emitter, group: Value, record: Any, field: str, index: Value) -> Value:
@@ -157,55 +176,13 @@ def _splat_at(e: Emitter, row: Value, offset: int) -> Value:
     return e.splat(e.load(F32, e.at(row, offset)))
 
 
-_float8_tile = tiles.compiled("float8_tile", partial(_emit_float8_tile), 4)
-_int5_tile = tiles.compiled("int5_tile", partial(tiles.emit_quantized_tile, 5), 4)
-_q4_k_tile = tiles.compiled("q4_k_tile", partial(_emit_k_quant_tile, 4), 4)
-_q5_k_tile = tiles.compiled("q5_k_tile", partial(_emit_k_quant_tile, 5), 4)
-_q6_k_tile = tiles.compiled("q6_k_tile", partial(_emit_k_quant_tile, 6), 4)
+def _block_tile(number_type: NumberType, add_block: Callable[..., None]) -> Any:
+    return tiles.compiled(number_type.name, partial(_emit_block_tile, number_type, add_block), 4)
 
 
-# Numba caches by function, so each type has its own. The parameters are a tile's.
-def _float8(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    _float8_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-def _int5(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    _int5_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-def _q4_k(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    _q4_k_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-def _q5_k(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    _q5_k_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-def _q6_k(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    _q6_k_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-_ENTRY_POINTS: dict[NumberType, Any] = {
-    NumberType.FLOAT8: kernel(_float8),
-    NumberType.INT5: kernel(_int5),
-    NumberType.Q4_K: kernel(_q4_k),
-    NumberType.Q5_K: kernel(_q5_k),
-    NumberType.Q6_K: kernel(_q6_k),
-}
-
-
-@cache
-def tile_address(number_type: NumberType) -> int:
-    """For `call_tile`. It is 0 for the types whose loops are a part of `linear.multiply`."""
-    if number_type not in _ENTRY_POINTS:
-        return 0
-    entry_point = _ENTRY_POINTS[number_type]
-    entry_point.compile(TILE_PARAMETERS)
-    return int(types.CompileResultWAP(entry_point.overloads[TILE_PARAMETERS]).address)
-
-
-@primitive(types.void, types.int64, types.Tuple(TILE_PARAMETERS))
-def call_tile(e: Emitter, address: Value, arguments: Value) -> None:
-    values = [e.ir.extract_value(arguments, index) for index in range(len(TILE_PARAMETERS))]
-    kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-    e.ir.call(e.ir.inttoptr(address, kind.as_pointer()), values)
+float8_tile = tiles.compiled("float8_tile", partial(_emit_float8_tile), 4)
+int5_tile = tiles.compiled("int5_tile", partial(tiles.emit_quantized_tile, 5), 4)
+q4_k_tile = _block_tile(NumberType.Q4_K, partial(_add_q4_k_block, 4))
+q5_k_tile = _block_tile(NumberType.Q5_K, partial(_add_q4_k_block, 5))
+q6_k_tile = _block_tile(NumberType.Q6_K, _add_q6_k_block)
+mxfp4_tile = _block_tile(NumberType.MXFP4, _add_mxfp4_block)

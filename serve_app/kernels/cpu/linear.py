@@ -9,9 +9,9 @@ from serve_app.kernels.cpu import dot, tiles
 from serve_app.kernels.cpu import vector as v
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES, address
-from serve_app.kernels.cpu.format_tiles import call_tile
 from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.jit import kernel, routine
+from serve_app.kernels.cpu.lazy_tiles import call_tile
 from serve_app.kernels.cpu.number_types import ENCODINGS, NumberType
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim
 from serve_app.kernels.cpu.tiles import PREFETCH_BYTES

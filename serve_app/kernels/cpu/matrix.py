@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.arithmetic import ceil_div
-from serve_app.kernels.cpu.dot import BLOCK
+from serve_app.kernels.cpu.dot import BLOCK, FP4_LEVELS, FP4_ZERO
 from serve_app.kernels.cpu.emit import LANES
-from serve_app.kernels.cpu.format_tiles import tile_address
+from serve_app.kernels.cpu.lazy_tiles import tile_address
 from serve_app.kernels.cpu.lookup import dequantize_rows
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.kernels.cpu.number_types import (
@@ -137,14 +137,17 @@ class Matrix:
             self.groups[name][place] = tiled(values)
 
     def codes(self, rows: NDArray[np.integer]) -> NDArray[Any]:
-        """Some rows' numbers before they are scaled, as [len(rows), columns]."""
+        """Some rows' numbers before `grid` is applied, as [len(rows), columns]."""
         tiles, lanes = np.divmod(rows, LANES)
         stored: NDArray[Any] = self.weights[tiles, :, lanes]
         if self.number_type in FLOAT_TYPES:
             return stored
         if self.number_type == NumberType.FLOAT8:
             return stored.view(ml_dtypes.float8_e4m3fn)
-        return unpack_codes(stored, ENCODINGS[self.number_type].bits)
+        codes = unpack_codes(stored, ENCODINGS[self.number_type].bits)
+        if self.number_type == NumberType.MXFP4:
+            return np.add(FP4_LEVELS, FP4_ZERO).astype(np.uint8)[codes]
+        return codes
 
     def grid(self, rows: NDArray[np.integer]) -> Grid:
         return grid_of(self.groups, self.group, rows)

@@ -13,12 +13,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu.dot import BLOCK
+from serve_app.kernels.cpu.dot import BLOCK, FP4_ZERO
 from serve_app.kernels.cpu.emit import LANES
 
 
 class NumberType(IntEnum):
-    """Those from INT8 on multiply activations of 8 bits. The last three are ggml's K-quants."""
+    """Those from INT8 on multiply activations of 8 bits. Q4_K to Q6_K are ggml's K-quants."""
 
     FLOAT32 = 0
     FLOAT16 = 1
@@ -30,6 +30,7 @@ class NumberType(IntEnum):
     Q4_K = 7  # weight = scale * scales[i] * code - minimum * minimums[i], in a group's block i
     Q5_K = 8
     Q6_K = 9  # weight = scale * scales[i] * (code - 32), in a group's half block i
+    MXFP4 = 10  # weight = 2 ** (exponent - 128) * FP4_LEVELS[code]
 
 
 SUPER_BLOCK = 256  # the columns in a K-quant's group
@@ -42,6 +43,7 @@ FLOAT_TYPES = {
 }
 GROUP = np.dtype([("scale", np.float16, LANES), ("zero", np.uint8, LANES)])
 FLOAT8_GROUP = np.dtype([("scale", np.float32, LANES)])
+MXFP4_GROUP = np.dtype([("exponent", np.uint8, LANES)])
 Q4_K_GROUP = np.dtype(
     [
         ("scale", np.float16, LANES),
@@ -70,6 +72,7 @@ ENCODINGS = {
     NumberType.Q4_K: Encoding(4, Q4_K_GROUP),
     NumberType.Q5_K: Encoding(5, Q4_K_GROUP),
     NumberType.Q6_K: Encoding(6, Q6_K_GROUP),
+    NumberType.MXFP4: Encoding(4, MXFP4_GROUP),
 }
 
 
@@ -102,6 +105,9 @@ def grid_of(records: NDArray[np.void], group: int, rows: NDArray[np.integer]) ->
     if records.dtype == FLOAT8_GROUP:
         scales = field("scale")
         return Grid(group, scales, np.zeros(scales.shape, np.uint8))
+    if records.dtype == MXFP4_GROUP:
+        scales = np.ldexp(np.float32(1), field("exponent").astype(np.int32) - 128)
+        return Grid(group, scales, np.full(scales.shape, FP4_ZERO, np.uint8))
     scales = both_levels("scale")
     if records.dtype == Q6_K_GROUP:
         return Grid(BLOCK // 2, scales, np.full(scales.shape, Q6_K_ZERO, np.uint8))

@@ -24,6 +24,7 @@ from serve_app.runners.hf.lora import AdapterHooks
 from serve_app.runners.hf.placement import place_model
 from serve_app.runners.hf.quantized import load_quantized
 from serve_app.weights.arrays import to_numpy
+from serve_app.weights.folder import FolderCheckpoint
 from serve_app.weights.formats.base import Dense
 
 _LARGEST_WIDENED_EMBEDDING = 1 << 23  # numbers
@@ -78,7 +79,8 @@ class TransformersRunner(BaseRunner):
     def load_model(self, folder: Path) -> Any:
         """The transformers model for `self.config`, on the CPU. A subclass may override this."""
         auto_class = self.auto_class()
-        if self.context.checkpoint.quantized_modules:
+        checkpoint = self.context.checkpoint
+        if checkpoint.quantized_modules or not isinstance(checkpoint, FolderCheckpoint):
             return load_quantized(self.context, auto_class, self.config, self._wrap)
         model, report = auto_class.from_pretrained(
             folder,

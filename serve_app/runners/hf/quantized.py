@@ -1,4 +1,4 @@
-"""Building a transformers model from a quantized checkpoint, a tensor at a time."""
+"""Building a transformers model from a quantized or GGUF checkpoint, a tensor at a time."""
 
 from collections.abc import Callable
 from typing import Any

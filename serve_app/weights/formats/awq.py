@@ -1,6 +1,5 @@
 """AWQ, as autoawq writes it. Its activation scales are already folded into the weights."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -37,8 +36,8 @@ class Awq:
             raise unreadable("its weights are AWQ with no zero points")
         self._group_size = settings.count("group_size", "q_group_size") or 128
 
-    def modules(self, tensor_names: Iterable[str]) -> set[str]:
-        return {name.removesuffix(".qweight") for name in tensor_names if name.endswith(".qweight")}
+    def modules(self, tensors: Tensors) -> set[str]:
+        return {name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")}
 
     def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> GroupQuantized:
         group_size = self._group_size if self._group_size > 0 else inputs

@@ -1,6 +1,6 @@
 """What a weight format is, and the kinds of weight that every format is read into."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -12,6 +12,9 @@ from serve_app.errors import SetupError
 from serve_app.weights.tensors import Tensors
 
 _PIECE = 1 << 20  # numbers read at once, which bounds the memory that loading needs
+
+
+BlockType: TypeAlias = Literal["FLOAT8", "INT8", "INT4", "INT5", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 
 
 class Blocks(NamedTuple):
@@ -30,7 +33,7 @@ class BlockQuantized:
 
     outputs: int
     inputs: int
-    number_type: Literal["FLOAT8", "INT8", "INT4", "INT5", "Q4_K", "Q5_K", "Q6_K"]
+    number_type: BlockType
     group: int  # inputs: 32 times a power of two
     read: Callable[[slice], Blocks]
     bias: NDArray[Any] | None = None
@@ -45,6 +48,7 @@ class Dense:
     dtype: np.dtype[Any]
     read: Callable[[slice], NDArray[Any]]
     bias: NDArray[Any] | None = None
+    packed: BlockQuantized | None = None  # the same numbers, for a backend that can keep them so
 
     @classmethod
     def of(cls, values: NDArray[Any], bias: NDArray[Any] | None = None) -> Self:
@@ -76,7 +80,7 @@ LinearWeight: TypeAlias = Dense | GroupQuantized | BlockQuantized
 class WeightFormat(Protocol):
     """One way to store linear modules. A checkpoint can have floats beside any other."""
 
-    def modules(self, tensor_names: Iterable[str]) -> set[str]:
+    def modules(self, tensors: Tensors) -> set[str]:
         """Those that are stored this way."""
         ...
 

@@ -1,7 +1,7 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,8 +61,8 @@ class CompressedTensors:
         except (AttributeError, KeyError, TypeError, re.error) as error:
             raise SetupError(f"its quantization_config makes no sense: {error!r}") from None
 
-    def modules(self, tensor_names: Iterable[str]) -> set[str]:
-        parts = (name.rpartition(".") for name in tensor_names)
+    def modules(self, tensors: Tensors) -> set[str]:
+        parts = (name.rpartition(".") for name in tensors)
         return {module for module, _, last in parts if last in ("weight_scale", "weight_packed")}
 
     def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> LinearWeight:

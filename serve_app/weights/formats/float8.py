@@ -1,7 +1,7 @@
 """FP8 (e4m3), with a scale for each block of weights, each output or the whole module."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,8 @@ class Float8:
             raise unreadable(f"its weights are FP8 of the kind {kind}, not e4m3")
         self._block = checked_block(settings.get("weight_block_size"))
 
-    def modules(self, tensor_names: Iterable[str]) -> set[str]:
-        parts = (name.rpartition(".") for name in tensor_names)
+    def modules(self, tensors: Tensors) -> set[str]:
+        parts = (name.rpartition(".") for name in tensors)
         return {module for module, _, last in parts if last in _SCALE_NAMES}
 
     def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> BlockQuantized:

@@ -1,6 +1,5 @@
 """Weights that are not quantized."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,8 @@ from serve_app.weights.tensors import Tensors
 class Floats:
     """A module is one tensor, `weight` [outputs, inputs], of float32, float16 or bfloat16."""
 
-    def modules(self, tensor_names: Iterable[str]) -> set[str]:
-        return {name.removesuffix(".weight") for name in tensor_names if name.endswith(".weight")}
+    def modules(self, tensors: Tensors) -> set[str]:
+        return {name.removesuffix(".weight") for name in tensors if name.endswith(".weight")}
 
     def read(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Dense:
         name = f"{module}.weight"

@@ -1,6 +1,5 @@
 """GPTQ, as auto-gptq and gptqmodel write it."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,8 +33,8 @@ class Gptq:
         self._stores_true_zeros = layout == "gptq_v2"  # the first layout stores zero - 1
         self._symmetric = settings.get("sym") is not False
 
-    def modules(self, tensor_names: Iterable[str]) -> set[str]:
-        names = set(tensor_names)
+    def modules(self, tensors: Tensors) -> set[str]:
+        names = set(tensors)
         if any(name.endswith(".B") and f"{name[:-1]}s" in names for name in names):
             raise unreadable("its weights are marlin")
         return {name.removesuffix(".qweight") for name in names if name.endswith(".qweight")}

@@ -11,12 +11,14 @@ from serve_app.weights.formats.base import QuantizationSettings, WeightFormat, u
 from serve_app.weights.formats.compressed_tensors import CompressedTensors
 from serve_app.weights.formats.float8 import Float8
 from serve_app.weights.formats.gptq import Gptq
+from serve_app.weights.formats.mxfp4 import Mxfp4
 
 FORMATS: dict[str, Callable[[QuantizationSettings], WeightFormat]] = {  # by `quant_method`
     "gptq": Gptq,
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Float8,
+    "mxfp4": Mxfp4,
 }
 
 

@@ -14,6 +14,11 @@ def test_logits_match_autoawqs(runner, monkeypatch):
     check_logits(shared(NAME), runner)
 
 
+@pytest.mark.parametrize("runner", ["fused", "fused-gpu"])
+def test_so_do_those_of_a_mixture_of_experts(runner):
+    check_logits(shared("qwen3-moe-awq"), runner)
+
+
 def test_an_old_file_has_its_settings_apart_and_names_no_method(tmp_path):
     copy = Copy(NAME, tmp_path)
     del copy.config["quantization_config"]

@@ -29,6 +29,11 @@ def test_logits_match_the_tools_own(name, runner, monkeypatch):
     check_logits(shared(name), runner)
 
 
+@pytest.mark.parametrize("runner", ["fused", "fused-gpu"])
+def test_so_do_those_of_a_mixture_of_experts(runner):
+    check_logits(shared("qwen3-moe-ct-w4a16"), runner)
+
+
 @pytest.mark.parametrize("target", [UP, r"re:.*1\.mlp\.up_"])
 def test_a_module_may_have_a_scheme_of_its_own_such_as_w8a16(target, tmp_path):
     copy = Copy("ct-w8a8-int8", tmp_path)

@@ -1,0 +1,107 @@
+"""GGUF files as a `Checkpoint`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from gguf import quants
+from gguf.constants import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from serve_app.errors import SetupError, first_line
+from serve_app.weights.formats.base import BlockQuantized, Blocks, Dense, LinearWeight
+from serve_app.weights.gguf import blocks
+from serve_app.weights.gguf.files import GgufFiles
+from serve_app.weights.gguf.settings import EMBEDDING
+
+FLOATS = {
+    Type.F32: np.dtype(np.float32),
+    Type.F16: np.dtype(np.float16),
+    Type.BF16: np.dtype(ml_dtypes.bfloat16),
+}
+
+
+class GgufCheckpoint:
+    """It undoes what llama.cpp's converter did: the names, the order of rows, norms plus one."""
+
+    def __init__(self, files: GgufFiles, config: Mapping[str, Any]) -> None:
+        self.path = files.weights_folder()
+        self.files = files.paths
+        self.config = config
+        contents = files.contents()
+        self._architecture = contents.architecture
+        self._tensors = contents.tensors
+        self.tensor_names = frozenset(self._tensors)
+        self.quantized_modules = {
+            name.removesuffix(".weight")
+            for name, tensor in self._tensors.items()
+            if tensor.info.type not in FLOATS and name != EMBEDDING
+        }
+
+    def has_module(self, module: str) -> bool:
+        return f"{module}.weight" in self._tensors
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        self._check_shape(name, shape)
+        values = self._floats(name, slice(None)).reshape(shape)
+        if len(shape) == 1:
+            values = values[self._row_order(name, len(values))]
+        if name.endswith("norm.weight") and self._architecture.norm_offset:
+            return values.astype(np.float32) - np.float32(self._architecture.norm_offset)
+        return values
+
+    def linear(self, module: str, outputs: int, inputs: int) -> LinearWeight:
+        name = f"{module}.weight"
+        self._check_shape(name, (outputs, inputs))
+        has_bias = f"{module}.bias" in self._tensors
+        bias = self.tensor(f"{module}.bias", (outputs,)) if has_bias else None
+        kind = self._tensors[name].info.type
+        dtype = FLOATS.get(kind, FLOATS[Type.F32])
+        floats = Dense(outputs, inputs, dtype, lambda rows: self._floats(name, rows), bias)
+        if kind in FLOATS:
+            return floats
+
+        def read_blocks(rows: slice) -> Blocks:
+            return blocks.decode(self._bytes(name, rows), kind)
+
+        number_type, group, _ = blocks.decoder_of(kind)
+        packed = BlockQuantized(outputs, inputs, number_type, group, read_blocks, bias)
+        return replace(floats, packed=packed) if name == EMBEDDING else packed
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self._tensors:
+            raise SetupError(f"{self.files[0]} lacks the tensor for {name}")
+        found = self._tensors[name].info.shape
+        if found != shape:
+            raise SetupError(
+                f"{name} in {self.files[0]} has shape {list(found)}, but its header's settings "
+                f"imply {list(shape)}"
+            )
+
+    def _floats(self, name: str, rows: slice) -> NDArray[Any]:
+        kind = self._tensors[name].info.type
+        stored = self._bytes(name, rows)
+        return stored.view(FLOATS[kind]) if kind in FLOATS else quants.dequantize(stored, kind)
+
+    def _bytes(self, name: str, rows: slice) -> NDArray[np.uint8]:
+        """[rows, a row's bytes]. A vector is one row."""
+        shard, info = self._tensors[name]
+        path = self.files[shard]
+        count = math.prod(info.shape[:-1])
+        try:
+            # Mapped for each read, since its pages count as ours until it is closed.
+            mapped = np.memmap(path, np.uint8, "r", info.offset, (count, info.row_bytes))
+        except (OSError, ValueError) as error:
+            raise SetupError(f"cannot read {path}: {first_line(error)}") from None
+        return np.asarray(mapped[self._row_order(name, count)[rows]])
+
+    def _row_order(self, name: str, count: int) -> NDArray[np.intp]:
+        """Where the file has each output. Ours pair a head's halves, and its pair neighbours."""
+        order = np.arange(count)
+        is_rotated = name.split(".")[-2] in ("q_proj", "k_proj") and count > 1
+        if not (is_rotated and self._architecture.pairs_neighbours):
+            return order
+        return order.reshape(-1, self.config["head_dim"] // 2, 2).swapaxes(1, 2).ravel()

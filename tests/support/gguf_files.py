@@ -1,0 +1,200 @@
+"""Writing a transformers model as GGUF, as llama.cpp's converter does, with the `gguf` package."""
+
+import json
+import math
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+
+from tests.support.models import TINY
+
+ARCHITECTURES = {  # by `model_type`, where the two differ
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+    "gpt_oss": "gpt-oss",
+}
+_HALVES = {  # where a block has float16 scales, and a size that makes its weights about 0.1
+    Type.Q2_K: {80: 8e-3, 82: 1.2e-2},
+    Type.Q3_K: {108: 2e-3},
+    Type.Q4_K: {0: 3e-4, 2: 2.3e-3},
+    Type.Q5_K: {0: 1.5e-4, 2: 2.3e-3},
+    Type.Q6_K: {208: 7e-5},
+    Type.IQ4_NL: {0: 1.5e-3},
+    Type.IQ4_XS: {0: 8e-5},
+}
+
+
+def quantize(values, kind):
+    """The package cannot round to every type, so for some these are random blocks instead."""
+    if kind not in _HALVES:
+        return gguf.quantize(values, kind)
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    rng = np.random.default_rng(int(np.abs(values).sum() * 1000))
+    blocks = rng.integers(0, 256, (values.size // block, block_bytes), np.uint8)
+    for offset, size in _HALVES[kind].items():
+        scales = rng.uniform(size / 2, size, (len(blocks), 1)).astype(np.float16)
+        blocks[:, offset : offset + 2] = scales.view(np.uint8)
+    return blocks.reshape(*values.shape[:-1], -1)
+
+
+def random_model(family="llama", **overrides):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(TINY | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model.eval()
+
+
+def write_gguf(path, model, kinds=(Type.F32,), keys=None, tensors=None, shard_tensors=0):
+    """Matrices take `kinds` in turn, and the model's become what `gguf.dequantize` makes of them.
+
+    `keys` and `tensors` are added or, with None, left out.
+    """
+    config = model.config
+    name = ARCHITECTURES.get(config.model_type, config.model_type)
+    writer = gguf.GGUFWriter(path, name, split_max_tensors=shard_tensors)
+    settings = {f"{name}.{key}": value for key, value in _settings(model).items()}
+    for key, value in (settings | _tokenizer(config.vocab_size) | (keys or {})).items():
+        if isinstance(value, list):
+            writer.add_array(key, value)
+        elif value is not None:
+            is_count = type(value) is int and value >= 0
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    stored = {key: (values, None) for key, values in _rope_tensors(model).items()}
+    for index, (key, view) in enumerate(_views(model, name)):
+        is_matrix = key.endswith("weight") and view.dim() > 1 and "gate_inp" not in key
+        kind = kinds[index % len(kinds)] if is_matrix else Type.F32
+        is_paired = name in ("llama", "granite", "smollm3") and key.split(".")[-2][-2:] in "_q _k"
+        shape = view.shape
+        if is_paired:
+            view = view.unflatten(0, (-1, 2, _head_dim(config) // 2)).transpose(1, 2)
+        offset = name.startswith("gemma") and key.endswith("norm.weight")
+        stored[key] = quantize(view.reshape(shape).numpy() + np.float32(offset), kind), kind
+        if is_matrix:
+            view.copy_(torch.tensor(gguf.dequantize(*stored[key])).view(view.shape))
+    stored |= {key: (values, None) for key, values in (tensors or {}).items()}
+    for key, (values, kind) in stored.items():
+        if values is not None:
+            writer.add_tensor(key, np.ascontiguousarray(values), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def tokenizer_keys(tokenizer, pre):
+    """Of a byte-level one."""
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    ids = tokenizer.get_vocab()
+    added = {t["id"]: 3 if t["special"] else 4 for t in spec["added_tokens"]}
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": sorted(ids, key=ids.get),
+        "tokenizer.ggml.token_type": [added.get(index, 1) for index in range(len(ids))],
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in spec["model"]["merges"]],
+        "tokenizer.ggml.bos_token_id": tokenizer.bos_token_id,
+        "tokenizer.ggml.eos_token_id": tokenizer.eos_token_id,
+        "tokenizer.chat_template": tokenizer.chat_template,
+    }
+
+
+def _views(model, name):
+    """Each of the file's tensors, as a view of the model's own."""
+    architecture = next(key for key, text in gguf.MODEL_ARCH_NAMES.items() if text == name)
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    for key, tensor in model.named_parameters():
+        if ".experts." not in key:
+            key = key.replace(".sinks", ".sinks.weight")
+            yield names.get_name(key, try_suffixes=(".weight", ".bias")), tensor
+            continue
+        kind = "bias" if key.endswith("bias") else "weight"
+        if name == "gpt-oss" and kind == "weight":
+            tensor = tensor.transpose(1, 2)
+        parts = {"down": tensor}
+        if "gate_up" in key:
+            halves = (tensor[:, 0::2], tensor[:, 1::2]) if name == "gpt-oss" else tensor.chunk(2, 1)
+            parts = dict(zip(("gate", "up"), halves, strict=True))
+        for part, view in parts.items():
+            yield f"blk.{key.split('.')[2]}.ffn_{part}_exps.{kind}", view
+
+
+def _head_dim(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _rope(config):
+    return config.rope_parameters.get("full_attention", config.rope_parameters)
+
+
+def _settings(model):
+    config = model.config
+    stated = config.to_dict()
+    rope = _rope(config)
+    is_stretched = rope["rope_type"] in ("linear", "yarn")
+    settings = {
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "block_count": config.num_hidden_layers,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": stated.get("head_dim"),
+        "attention.value_length": stated.get("head_dim"),
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": stated.get("sliding_window"),
+        "attention.scale": stated.get("attention_multiplier"),
+        "embedding_scale": stated.get("embedding_multiplier"),
+        "residual_scale": stated.get("residual_multiplier"),
+        "logit_scale": stated.get("logits_scaling"),
+        "attn_logit_softcapping": stated.get("attn_logit_softcapping"),
+        "final_logit_softcapping": stated.get("final_logit_softcapping"),
+        "expert_count": stated.get("num_local_experts") or stated.get("num_experts"),
+        "expert_used_count": stated.get("num_experts_per_tok"),
+        "expert_feed_forward_length": stated.get("moe_intermediate_size"),
+        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.dimension_count": int(_head_dim(config) * rope.get("partial_rotary_factor", 1)),
+        "rope.scaling.type": rope["rope_type"] if is_stretched else None,
+        "rope.scaling.factor": rope["factor"] if is_stretched else None,
+    }
+    if config.model_type == "gpt_oss":
+        settings["expert_feed_forward_length"] = config.intermediate_size
+    if rope["rope_type"] in ("yarn", "longrope"):
+        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if rope["rope_type"] == "longrope":
+        trained = rope["original_max_position_embeddings"]
+        stretch = math.log(config.max_position_embeddings / trained, trained)
+        settings["rope.scaling.attn_factor"] = math.sqrt(1 + stretch)
+    return settings
+
+
+def _rope_tensors(model):
+    rope = _rope(model.config)
+    if rope["rope_type"] == "longrope":
+        factors = {kind: np.float32(rope[f"{kind}_factor"]) for kind in ("long", "short")}
+        return {f"rope_factors_{kind}.weight": values for kind, values in factors.items()}
+    if rope["rope_type"] != "llama3":
+        return {}
+    slowed = model.model.rotary_emb.inv_freq
+    plain = 1 / rope["rope_theta"] ** (torch.arange(len(slowed)) / len(slowed))
+    return {"rope_freqs.weight": (plain / slowed).numpy()}
+
+
+def _tokenizer(size):
+    """SentencePiece's bytes, and some words."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581"]
+    tokens += [f"w{index}" for index in range(size - len(tokens))]
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (size - 259),
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+    }
