@@ -27,7 +27,15 @@ def write_kv(cache: Tensor, key: Tensor, value: Tensor, layout: Layout) -> None:
         )  # fmt: skip
 
 
-def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: int) -> Tensor:
+def attend(
+    query: Tensor,
+    cache: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int,
+    cap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     tokens, heads, dim = query.shape
     block, kv_heads = cache.shape[2:4]
     runs = len(layout.runs)
@@ -42,13 +50,13 @@ def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float, window: i
         _attend_to_part[runs, kv_heads, parts](
             query, cache[0], cache[1], sums, peaks, totals,
             layout.positions, layout.sequences, layout.tables, layout.runs, layout.lengths,
-            *query.stride(), layout.tables.stride(0), scale, window,
+            layout.ends, *query.stride(), layout.tables.stride(0), scale, window,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=block, WIDTH=width, ROWS=rows,
-            TILE=32,
+            TILE=32, CAP=cap,
         )  # fmt: skip
         _merge_parts[(triton.cdiv(tokens * heads, _VECTORS),)](
-            sums, peaks, totals, out, tokens * heads, parts,
-            DIM=dim, WIDTH=width, MAX_PARTS=_MAX_PARTS, VECTORS=_VECTORS, num_warps=8,
+            sums, peaks, totals, sinks, out, tokens * heads, parts,
+            HEADS=heads, DIM=dim, WIDTH=width, MAX_PARTS=_MAX_PARTS, VECTORS=_VECTORS, num_warps=8,
         )  # fmt: skip
     return out
 
@@ -76,9 +84,9 @@ def _write_kv(
 @triton.jit(do_not_specialize=["table_stride", "window"])
 def _attend_to_part(
     query, keys, values, sums, peaks, totals, positions, sequences, tables, runs, lengths,
-    token_stride, head_stride, dim_stride, table_stride, scale, window,
+    ends, token_stride, head_stride, dim_stride, table_stride, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0)
     kv_head = tl.program_id(1)
@@ -101,6 +109,10 @@ def _attend_to_part(
         end = tl.load(lengths + sequence)
         position = tl.zeros_like(position) + end - 1
     real = rows < count * GROUP
+    own_end = position + 1
+    if ends is not None:
+        own_end = tl.load(ends + token, real, 0)
+        end = tl.load(ends + first + count - 1)
     wanted = real[:, None] & (dims < DIM)[None, :]
     query += (token * token_stride + head * head_stride)[:, None] + dims[None, :] * dim_stride
     q = tl.load(query, wanted, 0.0)
@@ -122,8 +134,10 @@ def _attend_to_part(
         k = tl.load(keys + place + dims[None, :], cached, 0.0)
         v = tl.load(values + place + dims[None, :], cached, 0.0)
         distance = position[:, None] - seen[None, :]
-        visible = (distance >= 0) & (distance < window) & (seen < high)[None, :]
+        visible = (seen[None, :] < own_end[:, None]) & (distance < window) & (seen < high)[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if CAP:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp(peak - new_peak)
@@ -141,7 +155,7 @@ def _attend_to_part(
 
 @triton.jit(do_not_specialize=["count", "parts"])
 def _merge_parts(
-    sums, peaks, totals, out, count, parts,
+    sums, peaks, totals, sinks, out, count, parts, HEADS: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, MAX_PARTS: tl.constexpr, VECTORS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
@@ -151,9 +165,15 @@ def _merge_parts(
     result = tl.minimum(vector, count - 1) * parts + part
     real = part < parts
     peak = tl.load(peaks + result, real, float("-inf"))
-    share = tl.exp(peak - tl.max(peak, 1)[:, None])
-    total = tl.sum(share * tl.load(totals + result, real, 0.0), 1)
+    top = tl.max(peak, 1)[:, None]
+    if sinks is not None:
+        sink = tl.load(sinks + vector % HEADS)
+        top = tl.maximum(top, sink)
+    share = tl.exp(peak - top)
+    total = tl.sum(share * tl.load(totals + result, real, 0.0), 1)[:, None]
+    if sinks is not None:
+        total += tl.exp(sink - top)
     wanted = real[:, :, None] & (dims < DIM)[None, None, :]
     weighted = tl.load(sums + result[:, :, None] * DIM + dims[None, None, :], wanted, 0.0)
-    merged = (tl.sum(weighted * share[:, :, None], 1) / total[:, None]).to(out.dtype.element_ty)
+    merged = (tl.sum(weighted * share[:, :, None], 1) / total).to(out.dtype.element_ty)
     tl.store(out + vector * DIM + dims[None, :], merged, (vector < count) & (dims < DIM)[None, :])
