@@ -1,11 +1,12 @@
 """From text or chat messages to token ids, with the model's own tokenizer and template."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from serve_app.catalog import ModelSpec
 from serve_app.errors import SetupError, context_overflow, first_line
@@ -14,9 +15,11 @@ from serve_app.text.inputs import InputEncoder
 from serve_app.text.prompt.chat import ChatEncoder
 from serve_app.text.prompt.infill import InfillEncoder
 from serve_app.text.prompt.messages import parts
+from serve_app.text.prompt.processors import load_processor
 from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
 from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 from serve_app.weights.files import read_json
+from serve_app.weights.gguf.files import GgufFiles
 
 
 class Encoder:
@@ -26,8 +29,7 @@ class Encoder:
         folder = spec.tokenizer.folder()
         trust = spec.config.trust_remote_code
         try:
-            auto_class = AutoProcessor if spec.sees_images else AutoTokenizer
-            self._processor: Any = auto_class.from_pretrained(
+            self._processor: Any = _loader(spec)(
                 folder, trust_remote_code=trust, **_unstated_bos(folder)
             )
         except Exception as error:  # transformers raises many kinds for a bad folder
@@ -103,6 +105,15 @@ class Encoder:
 def tool_format_name(spec: ModelSpec) -> str:
     """As /status shows it. This loads the tokenizer, and raises SetupError if that fails."""
     return str(Encoder(spec).info()["tool_format"] or "-")
+
+
+def _loader(spec: ModelSpec) -> Callable[..., Any]:
+    if spec.sees_images:
+        return load_processor
+    # AutoTokenizer would replace how some families split a text, whatever the file says.
+    kind = PreTrainedTokenizerFast if isinstance(spec.tokenizer, GgufFiles) else AutoTokenizer
+    load: Callable[..., Any] = kind.from_pretrained
+    return load
 
 
 def _input_encoder(tokenizer: Any, spec: ModelSpec) -> InputEncoder | None:

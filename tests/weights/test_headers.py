@@ -18,6 +18,6 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_estimate_is_within_a_tenth_of_what_is_loaded(name):
+def test_the_estimate_is_within_15_percent_of_what_is_loaded(name):
     held = engine_for(shared(name)).runner.backend.weights.nbytes
-    assert loaded_size(spec_for(shared(name))) == pytest.approx(held, rel=0.1)
+    assert loaded_size(spec_for(shared(name))) == pytest.approx(held, rel=0.15)

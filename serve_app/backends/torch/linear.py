@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from serve_app.backends.cpu.packing import part_starts
 from serve_app.kernels import reference
 from serve_app.kernels.cpu.matrix import Matrix
-from serve_app.kernels.cpu.number_types import NumberType
+from serve_app.kernels.cpu.number_types import Grid, NumberType
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense
 
@@ -64,7 +64,7 @@ class QuantizedLinear(nn.Module):
         self.multiply = reference.multiply  # or the CUDA kernel, once it has been checked
         spans = zip(part_starts(widths), widths, strict=False)
         real_rows = np.concatenate([np.arange(start, start + width) for start, width in spans])
-        grid = matrix.grid(real_rows)
+        grid = _centered(matrix.grid(real_rows))
         self.group = grid.group
         if self.bits == 4:
             words = matrix.weights.swapaxes(0, 1).reshape(-1, matrix.rows).take(real_rows, 1).T
@@ -126,6 +126,15 @@ class QuantizedLinear(nn.Module):
             # As on a CPU, through float16's bits: not every device converts FP8.
             halves = (codes.to(torch.int16) << 7 & ~0x4000).view(torch.float16)
             yield (halves * (scales * 2**8)[groups]).to(self.bias.dtype)
+
+
+def _centered(grid: Grid) -> Grid:
+    """Zero points take most of each minimum, or two large products of 16 bits would cancel."""
+    if grid.minimums is None:
+        return grid
+    steps = grid.minimums / np.where(grid.scales == 0, np.inf, grid.scales)
+    zeros = np.rint(steps).clip(0, 255).astype(np.uint8)
+    return grid._replace(zeros=zeros, minimums=grid.minimums - zeros * grid.scales)
 
 
 def _transposed(values: NDArray[Any]) -> Tensor:

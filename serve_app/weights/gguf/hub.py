@@ -27,7 +27,9 @@ class GgufSnapshot(HubSnapshot):
         sizes = self.sizes()
         if missing := [name for name in self.names if name not in sizes]:
             raise SetupError(f"{self.name!r} has no {missing[0]}")
-        return [Shard(name, sizes[name], partial(self._open, name)) for name in self.names]
+        return [
+            Shard(name, sizes[name], partial(self._open, name, sizes[name])) for name in self.names
+        ]
 
     def downloaded_bytes(self) -> int:
         paths = (self.path / name for name in self.names)
@@ -43,10 +45,11 @@ class GgufSnapshot(HubSnapshot):
                 blob.unlink(missing_ok=True)
 
     @contextmanager
-    def _open(self, name: str) -> Iterator[IO[bytes]]:
+    def _open(self, name: str, size: int) -> Iterator[IO[bytes]]:
         path = f"{self.name}@{self.commit}/{name}"
+        hub = HfFileSystem(skip_instance_cache=True)  # a shared one remembers its failures
         try:
-            with HfFileSystem().open(path, "rb", block_size=_BLOCK_BYTES) as file:
+            with hub.open(path, "rb", block_size=_BLOCK_BYTES, size=size) as file:
                 yield file
         except (OSError, httpx2.HTTPError) as error:
             raise SetupError(f"cannot read {name} on the hub: {first_line(error)}") from None

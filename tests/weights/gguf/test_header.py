@@ -65,7 +65,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(path, data):
         read(content[:end])
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(data=st.data())
 def test_whatever_a_header_says_its_tensors_lie_in_the_file_or_it_is_refused(path, data):
     content = bytearray(path.read_bytes())

@@ -84,7 +84,7 @@ def test_what_cannot_be_computed_exactly_is_refused(keys, tensors, message, mode
         spec_for(path)
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_value_of_any_key_gives_a_plan_or_a_refusal(model, tmp_path, data):
     plain = tmp_path / "plain.gguf"

@@ -56,7 +56,7 @@ def layer(kind, digest=f"sha256:{DIGEST}"):
 
 
 @pytest.fixture
-def store(tmp_path, monkeypatch):
+def add_manifest(tmp_path, monkeypatch):
     def add(name, layers):
         manifest = tmp_path / "manifests" / name
         manifest.parent.mkdir(parents=True)
@@ -75,8 +75,8 @@ def store(tmp_path, monkeypatch):
         ("ollama:hf.co/me/M-GGUF:Q4_K_M", "hf.co/me/M-GGUF/Q4_K_M"),
     ],
 )
-def test_ollamas_names(source, manifest, store, tmp_path):
-    store(manifest, [layer("template", "sha256:0"), layer("model")])
+def test_ollamas_names(source, manifest, add_manifest, tmp_path):
+    add_manifest(manifest, [layer("template", "sha256:0"), layer("model")])
     assert ollama_blob(source) == tmp_path / "blobs" / f"sha256-{DIGEST}"
 
 
@@ -92,7 +92,7 @@ def test_ollamas_names(source, manifest, store, tmp_path):
         ("ollama:m", None, "is not one of Ollama's manifests"),
     ],
 )
-def test_what_ollamas_store_cannot_give(source, layers, message, store):
-    store("registry.ollama.ai/library/m/latest", layers)
+def test_what_ollamas_store_cannot_give(source, layers, message, add_manifest):
+    add_manifest("registry.ollama.ai/library/m/latest", layers)
     with pytest.raises(SetupError, match=message):
         ollama_blob(source)
