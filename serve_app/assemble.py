@@ -20,7 +20,6 @@ from serve_app.planning.machine import available_memory, thread_count
 from serve_app.runners.registry import import_runner, refusal
 from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.folder import FolderCheckpoint
-from serve_app.weights.gguf.checkpoint import GgufCheckpoint
 from serve_app.weights.gguf.files import GgufFiles
 from serve_app.weights.lora import read_adapter
 
@@ -67,6 +66,8 @@ def open_model(description: ModelDescription, max_cache_tokens: int = sys.maxsiz
 def _open_checkpoint(description: ModelDescription) -> Checkpoint:
     files = description.files
     if isinstance(files, GgufFiles):
+        from serve_app.weights.gguf.checkpoint import GgufCheckpoint  # brings `gguf` with it
+
         return GgufCheckpoint(files, description.config_json)
     return FolderCheckpoint(files.weights_folder(), description.config_json)
 

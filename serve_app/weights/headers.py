@@ -9,22 +9,9 @@ import huggingface_hub
 from serve_app.errors import SetupError
 from serve_app.weights.files import ModelFiles
 from serve_app.weights.folder import FolderCheckpoint
-from serve_app.weights.formats.base import BlockType
-from serve_app.weights.gguf.blocks import decoder_of
-from serve_app.weights.gguf.checkpoint import FLOATS
+from serve_app.weights.formats.base import LOADED_BITS
 from serve_app.weights.gguf.files import GgufFiles
-from serve_app.weights.gguf.settings import EMBEDDING
 from serve_app.weights.tensors import Header
-
-_LOADED_BITS: dict[BlockType, tuple[float, float]] = {  # with the scales: on a CPU, and on a GPU
-    "INT8": (8.75, 8.75),
-    "INT4": (4.75, 4.75),
-    "INT5": (5.75, 8.75),
-    "Q4_K": (4.625, 6.25),
-    "Q5_K": (5.625, 10.25),
-    "Q6_K": (6.5625, 10.5),
-    "MXFP4": (4.25, 9.25),
-}
 
 
 def read_headers(
@@ -32,7 +19,9 @@ def read_headers(
 ) -> Mapping[str, Header] | None:
     """None if the weights are not here, and the hub does not tell."""
     if isinstance(files, GgufFiles):
-        return _gguf_headers(files, on_gpu)
+        from serve_app.weights.gguf.checkpoint import loaded_headers
+
+        return loaded_headers(files, on_gpu)
     stored = _stored_headers(files, config)
     return stored and _with_mxfp4_loaded(stored, on_gpu)
 
@@ -57,19 +46,6 @@ def _with_mxfp4_loaded(stored: Mapping[str, Header], on_gpu: bool) -> dict[str, 
     headers = dict(stored)
     for name, header in stored.items():
         if name.endswith("_proj_blocks"):
-            headers[name] = Header((header.size, 2), _LOADED_BITS["MXFP4"][on_gpu], None)
+            headers[name] = Header((header.size, 2), LOADED_BITS["MXFP4"][on_gpu], None)
             headers.pop(f"{name.removesuffix('blocks')}scales", None)
-    return headers
-
-
-def _gguf_headers(files: GgufFiles, on_gpu: bool) -> dict[str, Header]:
-    headers = {}
-    for name, (_, info) in files.contents().tensors.items():
-        if dtype := FLOATS.get(info.type):
-            headers[name] = Header(info.shape, 8 * dtype.itemsize, dtype)
-        elif on_gpu and name == EMBEDDING:
-            headers[name] = Header.of_safetensors(info.shape, "BF16")
-        else:
-            bits = _LOADED_BITS[decoder_of(info.type).number_type][on_gpu]
-            headers[name] = Header(info.shape, bits, None)
     return headers

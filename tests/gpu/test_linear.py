@@ -1,19 +1,15 @@
 """The weights of GGUF and FP8 on the Triton kernel and on its reference, against their oracles."""
 
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from serve_app.backends.torch.linear import QuantizedLinear
 from serve_app.kernels import reference
 from serve_app.kernels.cpu.matrix import Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
-from serve_app.weights.gguf import blocks
 from tests.gpu.hardware import BOUNDS, DEVICE, DTYPES, worst_row_error
-from tests.support.gguf_blocks import quantize
 
 cuda = pytest.importorskip("serve_app.kernels.cuda")
 
@@ -30,8 +26,13 @@ def check(matrix, weight, dtype):
 
 
 @pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[-1]])
-@pytest.mark.parametrize("kind", [Type.Q5_0, Type.Q4_K, Type.Q6_K, Type.MXFP4], ids=str)
-def test_ggmls_types(kind, dtype):
+@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q6_K", "MXFP4"])
+def test_ggmls_types(name, dtype):
+    gguf = pytest.importorskip("gguf")
+    from serve_app.weights.gguf import blocks
+    from tests.support.gguf_blocks import quantize
+
+    kind = gguf.GGMLQuantizationType[name]
     stored = quantize(np.random.default_rng(0).normal(0, 0.1, (40, 256)).astype(np.float32), kind)
     number_type, group, _ = blocks.decoder_of(kind)
     matrix = Matrix(40, 256, NumberType[number_type], Arena(), group)

@@ -12,12 +12,14 @@ from gguf.constants import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from serve_app.errors import SetupError, first_line
-from serve_app.weights.formats.base import BlockQuantized, Blocks, Dense, LinearWeight
+from serve_app.weights.formats.base import LOADED_BITS, BlockQuantized, Blocks, Dense, LinearWeight
 from serve_app.weights.gguf import blocks
+from serve_app.weights.gguf.contents import Contents
 from serve_app.weights.gguf.files import GgufFiles
 from serve_app.weights.gguf.settings import EMBEDDING
+from serve_app.weights.tensors import Header
 
-FLOATS = {
+_FLOATS = {
     Type.F32: np.dtype(np.float32),
     Type.F16: np.dtype(np.float16),
     Type.BF16: np.dtype(ml_dtypes.bfloat16),
@@ -31,14 +33,14 @@ class GgufCheckpoint:
         self.path = files.weights_folder()
         self.files = files.paths
         self.config = config
-        contents = files.contents()
+        contents = Contents(files.shards())
         self._architecture = contents.architecture
         self._tensors = contents.tensors
         self.tensor_names = frozenset(self._tensors)
         self.quantized_modules = {
             name.removesuffix(".weight")
             for name, tensor in self._tensors.items()
-            if tensor.info.type not in FLOATS and name != EMBEDDING
+            if tensor.info.type not in _FLOATS and name != EMBEDDING
         }
 
     def has_module(self, module: str) -> bool:
@@ -59,9 +61,9 @@ class GgufCheckpoint:
         has_bias = f"{module}.bias" in self._tensors
         bias = self.tensor(f"{module}.bias", (outputs,)) if has_bias else None
         kind = self._tensors[name].info.type
-        dtype = FLOATS.get(kind, FLOATS[Type.F32])
+        dtype = _FLOATS.get(kind, _FLOATS[Type.F32])
         floats = Dense(outputs, inputs, dtype, lambda rows: self._floats(name, rows), bias)
-        if kind in FLOATS:
+        if kind in _FLOATS:
             return floats
 
         def read_blocks(rows: slice) -> Blocks:
@@ -84,7 +86,7 @@ class GgufCheckpoint:
     def _floats(self, name: str, rows: slice) -> NDArray[Any]:
         kind = self._tensors[name].info.type
         stored = self._bytes(name, rows)
-        return stored.view(FLOATS[kind]) if kind in FLOATS else quants.dequantize(stored, kind)
+        return stored.view(_FLOATS[kind]) if kind in _FLOATS else quants.dequantize(stored, kind)
 
     def _bytes(self, name: str, rows: slice) -> NDArray[np.uint8]:
         """[rows, a row's bytes]. A vector is one row."""
@@ -105,3 +107,17 @@ class GgufCheckpoint:
         if not (is_rotated and self._architecture.pairs_neighbours):
             return order
         return order.reshape(-1, self.config["head_dim"] // 2, 2).swapaxes(1, 2).ravel()
+
+
+def loaded_headers(files: GgufFiles, on_gpu: bool) -> dict[str, Header]:
+    """Each tensor's shape, and the bits that it takes once it is loaded."""
+    headers = {}
+    for name, (_, info) in Contents(files.shards()).tensors.items():
+        if dtype := _FLOATS.get(info.type):
+            headers[name] = Header(info.shape, 8 * dtype.itemsize, dtype)
+        elif on_gpu and name == EMBEDDING:
+            headers[name] = Header.of_safetensors(info.shape, "BF16")
+        else:
+            bits = LOADED_BITS[blocks.decoder_of(info.type).number_type][on_gpu]
+            headers[name] = Header(info.shape, bits, None)
+    return headers

@@ -1,8 +1,7 @@
 """All that the headers of a GGUF model's shards say, under transformers' names."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -15,18 +14,11 @@ from serve_app.weights.gguf.blocks import can_dequantize
 from serve_app.weights.gguf.header import TensorInfo, read_header
 from serve_app.weights.gguf.metadata import Metadata
 from serve_app.weights.gguf.rope import ROPE_TENSORS
+from serve_app.weights.gguf.sources import Shard
 
 _NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(\w+)\.(weight|bias)", re.ASCII)
 _MAX_ROPE_FACTORS = 1 << 12
 _MAX_TENSORS = 1 << 18  # with each expert's counted
-
-
-class Shard(NamedTuple):
-    """One file, here or on the hub."""
-
-    name: str
-    size: int
-    open: Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 class StoredTensor(NamedTuple):

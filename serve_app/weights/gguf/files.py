@@ -1,9 +1,6 @@
-"""A GGUF model's address, and the folder of transformers' small files that is made from it."""
+"""A GGUF model's address. Every model's description imports this, so it needs no `gguf` package."""
 
-import json
-import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,12 +11,8 @@ from typing import IO
 from serve_app.errors import SetupError, first_line
 from serve_app.weights.cache_folders import cache_folder, digest
 from serve_app.weights.files import ModelFiles
-from serve_app.weights.gguf.contents import Contents, Shard
 from serve_app.weights.gguf.hub import GgufSnapshot
-from serve_app.weights.gguf.settings import generation_config, model_config
-from serve_app.weights.gguf.sources import OLLAMA_PREFIX, choose, ollama_blob, shard_names
-from serve_app.weights.gguf.tokenizer import build_tokenizer, tokenizer_config
-from serve_app.weights.gguf.vocabulary import Vocabulary
+from serve_app.weights.gguf.sources import OLLAMA_PREFIX, Shard, choose, ollama_blob, shard_names
 from serve_app.weights.hub import HubSnapshot
 from serve_app.weights.transfers import progress_bar
 
@@ -54,16 +47,18 @@ class GgufFiles(ModelFiles):
         code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         return cache_folder("gguf") / digest(self.source, self.commit, self.names, stamps, code)
 
-    def contents(self) -> Contents:
-        """This needs no download."""
+    def shards(self) -> list[Shard]:
+        """Here if they have been fetched, and else on the hub."""
         if self.snapshot and not all(path.exists() for path in self.paths):
-            return Contents(self.snapshot.remote_shards())
-        return Contents([_local_shard(path) for path in self.paths])
+            return self.snapshot.remote_shards()
+        return [_local_shard(path) for path in self.paths]
 
     def folder(self) -> Path:
         folder = self.checkpoint_path
         if not (folder / "config.json").exists():
-            _write_small_files(self.contents(), folder)
+            from serve_app.weights.gguf.small_files import write_small_files
+
+            write_small_files(self.shards(), folder)
         return folder
 
     def weights_folder(self, progress: bool = False) -> Path:
@@ -120,25 +115,3 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise SetupError(f"cannot read {path}: {first_line(error)}") from None
-
-
-def _write_small_files(contents: Contents, folder: Path) -> None:
-    """Each appears whole, and config.json last, so replicas may do this at the same time."""
-    vocabulary = Vocabulary(contents.metadata)
-    config = model_config(contents, vocabulary)
-    texts = {
-        "tokenizer.json": build_tokenizer(vocabulary, config["model_type"]).to_str(),
-        "tokenizer_config.json": json.dumps(tokenizer_config(contents.metadata, vocabulary)),
-        "generation_config.json": json.dumps(generation_config(contents.metadata)),
-        "config.json": json.dumps(config, indent=2),
-    }
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in texts.items():
-            descriptor, partial_file = tempfile.mkstemp(".partial", dir=folder)
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(text.encode())
-            Path(partial_file).replace(folder / name)
-    except OSError as error:
-        problem = f"cannot write its tokenizer to {folder}: {first_line(error)}"
-        raise SetupError(f"{problem}; set XDG_CACHE_HOME to a folder that can be written") from None

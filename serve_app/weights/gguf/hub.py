@@ -10,7 +10,7 @@ import httpx2
 from huggingface_hub import HfFileSystem
 
 from serve_app.errors import SetupError, first_line
-from serve_app.weights.gguf.contents import Shard
+from serve_app.weights.gguf.sources import Shard
 from serve_app.weights.hub import HubSnapshot
 
 _BLOCK_BYTES = 4 << 20  # of a request for a part of a header

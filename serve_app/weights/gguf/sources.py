@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
 
 from serve_app.errors import SetupError
 from serve_app.weights.files import read_json
@@ -13,6 +15,14 @@ _USUAL_QUANTIZATION = "Q4_K_M"  # as for llama.cpp and Ollama
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _OLLAMA_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*){0,2})(?::(\w[\w.-]*))?", re.ASCII)
 _OLLAMA_LAYER = "application/vnd.ollama.image."
+
+
+class Shard(NamedTuple):
+    """One file, here or on the hub."""
+
+    name: str
+    size: int
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 def shard_names(name: str) -> list[str]:

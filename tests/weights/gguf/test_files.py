@@ -1,6 +1,8 @@
 import json
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 from huggingface_hub import constants
@@ -99,6 +101,11 @@ def test_a_file_that_is_replaced_is_read_anew(model, tmp_path):
     write_gguf(path, model, keys={"llama.context_length": 128})
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert spec_for(path).card.max_context == 128
+
+
+def test_other_models_need_no_gguf_package():
+    script = "import sys; sys.modules['gguf'] = None; import serve_app.assemble"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_check_names_a_missing_renamed_or_short_file(model, tmp_path, monkeypatch):
