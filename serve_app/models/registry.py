@@ -6,6 +6,7 @@ from typing import Any
 from serve_app.errors import UnsupportedError
 from serve_app.models.bert import Bert, Roberta
 from serve_app.models.gemma import Gemma2, Gemma3
+from serve_app.models.gemma4 import Gemma4
 from serve_app.models.gpt_bigcode import GptBigCode
 from serve_app.models.gpt_oss import GptOss
 from serve_app.models.granite import Granite, Granite4
@@ -17,6 +18,7 @@ from serve_app.models.ops import Family
 from serve_app.models.phi3 import Phi3
 from serve_app.models.qwen2 import Qwen2
 from serve_app.models.qwen3 import Qwen3
+from serve_app.models.qwen3_5 import Qwen35, Qwen35Moe
 from serve_app.models.qwen3_moe import Qwen3Moe
 from serve_app.models.smollm3 import SmolLM3
 from serve_app.models.vision import TOWERS, WithImages
@@ -29,8 +31,11 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {  # by `model_type
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
     "phi3": Phi3,
     "gpt_oss": GptOss,
     "granite": Granite,
@@ -67,6 +72,7 @@ def _text_family(config: Mapping[str, Any]) -> Family:
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         raise UnsupportedError(f"it serves {', '.join(FAMILIES)}, not {model_type!r}")
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+    bidirectional = config.get("use_bidirectional_attention")
+    if config.get("is_causal") is False or (bidirectional and bidirectional != "vision"):
         raise UnsupportedError("it is a decoder whose tokens see later ones")
     return FAMILIES[model_type](config)

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from serve_app.engine.pictures import Arrays, ImageLayout
 from serve_app.errors import UnsupportedError
 from serve_app.models.ops import Family, Ops, T
 
 Config = Mapping[str, Any]
 
+_GEMMA4_TOKENS = 1120  # the most that its processor gives an image
 _LLAMA_7B = {  # LLaVA 1.5 leaves out the sizes that transformers assumes for a Llama
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -72,6 +75,23 @@ def _gemma3(config: Config) -> ImageLayout:
     return ImageLayout(_image_token(config, 262_144), _split_images, joint_tokens=tokens)
 
 
+def _gemma4(config: Config) -> ImageLayout:
+    side = (config.get("vision_config") or {}).get("pooling_kernel_size", 3)
+    is_joint = config["text_config"].get("use_bidirectional_attention") == "vision"
+    split = partial(_split_patches, side**2)
+    return ImageLayout(_image_token(config, 258_880), split, _GEMMA4_TOKENS if is_joint else 0)
+
+
+def _qwen3_5(config: Config) -> ImageLayout:
+    side = config["vision_config"].get("spatial_merge_size", 2)
+
+    def grid(arrays: Arrays) -> tuple[int, int]:
+        [[_, rows, columns]] = arrays["image_grid_thw"] // side
+        return rows, columns
+
+    return ImageLayout(_image_token(config, 248_056), partial(_split_grids, side**2), grid=grid)
+
+
 def _idefics3(config: Config) -> ImageLayout:
     return ImageLayout(_image_token(config, 128_257), _split_tiles)
 
@@ -80,6 +100,9 @@ TOWERS = {  # by `model_type`
     "llava": Tower(("llama", "mistral", "qwen2"), _llava),
     "mistral3": Tower(("mistral", "ministral3"), _mistral3, ties_by_default=True),
     "gemma3": Tower(("gemma3_text",), _gemma3, ties_by_default=True),
+    "gemma4": Tower(("gemma4_text",), _gemma4, ties_by_default=True),
+    "qwen3_5": Tower(("qwen3_5_text",), _qwen3_5),
+    "qwen3_5_moe": Tower(("qwen3_5_moe_text",), _qwen3_5),
     "idefics3": Tower(("llama",), _idefics3),
 }
 
@@ -101,6 +124,25 @@ def _split_tiles(arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:
     return [
         ({name: arrays[name][:, tile, None] for name in names}, tokens // tiles)
         for tile in range(tiles)
+    ]
+
+
+def _split_patches(pooled: int, arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:
+    """The pixels are [images, patches, values], and `pooled` patches make a token."""
+    pictures: list[tuple[Arrays, int]] = []
+    for patches, places in zip(arrays["pixel_values"], arrays["image_position_ids"], strict=True):
+        own = {"pixel_values": patches[None], "image_position_ids": places[None]}
+        pictures.append((own, (places != -1).all(1).sum() // pooled))  # the others are padding
+    return pictures
+
+
+def _split_grids(merged: int, arrays: Arrays, tokens: int) -> list[tuple[Arrays, int]]:
+    """The pixels are [patches of all images, values], and `merged` patches make a token."""
+    grids = arrays["image_grid_thw"]
+    parts = np.split(arrays["pixel_values"], grids.prod(1).cumsum()[:-1])
+    return [
+        ({"pixel_values": patches, "image_grid_thw": grid[None]}, len(patches) // merged)
+        for patches, grid in zip(parts, grids, strict=True)
     ]
 
 

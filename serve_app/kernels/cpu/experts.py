@@ -29,7 +29,7 @@ class Routing(NamedTuple):
     places: Ints  # [choices]: where sorting has put it
     # Sorted:
     sources: Ints  # [choices]: an index into the three above
-    groups: Ints  # [experts, 3]: first those that were chosen, each with its range of places
+    groups: NDArray[np.int64]  # [experts, 3]: first those that were chosen, with their places
     counts: Ints  # scratch [experts]
 
 
@@ -39,15 +39,16 @@ def empty_routing(choices: int, experts: int) -> Routing:
         shares=np.zeros(choices, np.float32),
         places=np.zeros(choices, np.int32),
         sources=np.zeros(choices, np.int32),
-        groups=np.zeros((experts, 3), np.int32),
+        groups=np.zeros((experts, 3), np.int64),
         counts=np.zeros(experts, np.int32),
     )
 
 
 @routine
-def choose(scores: Floats, normalized: bool, experts: Ints, shares: Floats) -> None:
+def choose(scores: Floats, normalized: bool, scales: Floats, experts: Ints, shares: Floats) -> None:
     """One row's best experts, and their softmax: among themselves if `normalized`, else among all.
 
+    Each share is then multiplied by its expert's scale.
     `scores` is overwritten. Even if it has NaN, the experts are valid indices.
     """
     for rank in range(len(experts)):
@@ -67,7 +68,7 @@ def choose(scores: Floats, normalized: bool, experts: Ints, shares: Floats) -> N
         for expert in range(len(scores)):
             total += math.exp(scores[expert] - top)
     for rank in range(len(shares)):
-        shares[rank] /= total
+        shares[rank] *= scales[experts[rank]] / total
 
 
 @routine
