@@ -16,7 +16,17 @@ ARCHITECTURES = {  # by `model_type`, where the two differ
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gpt_oss": "gpt-oss",
+}
+_RENAMED = {  # before the package's table is asked
+    ".sinks": ".sinks.weight",
+    ".layer_scalar": ".layer_scalar.weight",
+    ".dt_bias": ".dt_proj.bias",
+    ".router.scale": ".router.proj.scale",
+    ".router.per_expert_scale": ".experts.down_proj.scale",
 }
 
 
@@ -26,6 +36,9 @@ def random_model(family="llama", **overrides):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.requires_grad_(False).parameters():
         parameter.add_(torch.randn_like(parameter) * 0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model.eval()
 
 
@@ -47,16 +60,14 @@ def write_gguf(path, model, kinds=(Type.F32,), keys=None, tensors=None, shard_te
             writer.add_key_value(key, value, kind)
     stored = {key: (values, None) for key, values in _rope_tensors(model).items()}
     for index, (key, view) in enumerate(_views(model, name)):
-        is_matrix = key.endswith("weight") and view.dim() > 1 and "gate_inp" not in key
+        is_matrix = key.endswith("weight") and view.dim() > 1
+        is_matrix &= "gate_inp" not in key and "conv1d" not in key
         kind = kinds[index % len(kinds)] if is_matrix else Type.F32
-        is_paired = name in ("llama", "granite", "smollm3") and key.split(".")[-2][-2:] in "_q _k"
-        shape = view.shape
-        if is_paired:
-            view = view.unflatten(0, (-1, 2, _head_dim(config) // 2)).transpose(1, 2)
-        offset = name.startswith("gemma") and key.endswith("norm.weight")
-        stored[key] = quantize(view.reshape(shape).numpy() + np.float32(offset), kind), kind
+        places = _moved(key, torch.arange(view.numel()).view(view.shape), name, config)
+        stored[key] = quantize(_changed(key, view.flatten()[places], name).numpy(), kind), kind
         if is_matrix:
-            view.copy_(torch.tensor(gguf.dequantize(*stored[key])).view(view.shape))
+            rounded = torch.tensor(gguf.dequantize(*stored[key])).flatten()
+            view.copy_(rounded[places.flatten().argsort()].view(view.shape))
     stored |= {key: (values, None) for key, values in (tensors or {}).items()}
     for key, (values, kind) in stored.items():
         if values is not None:
@@ -89,20 +100,52 @@ def _views(model, name):
     """Each of the file's tensors, as a view of the model's own."""
     architecture = next(key for key, text in gguf.MODEL_ARCH_NAMES.items() if text == name)
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
-    for key, tensor in model.named_parameters():
+    for key, tensor in model.state_dict().items():
+        if key == "lm_head.weight" and model.config.tie_word_embeddings:
+            continue
         if ".experts." not in key:
-            key = key.replace(".sinks", ".sinks.weight")
-            yield names.get_name(key, try_suffixes=(".weight", ".bias")), tensor
+            for ending, renamed in _RENAMED.items():
+                key = key.replace(ending, renamed)
+            yield names.get_name(key, try_suffixes=(".weight", ".bias", ".scale")), tensor
             continue
         kind = "bias" if key.endswith("bias") else "weight"
         if name == "gpt-oss" and kind == "weight":
             tensor = tensor.transpose(1, 2)
-        parts = {"down": tensor}
-        if "gate_up" in key:
+        parts = {"gate_up" if "gate_up" in key else "down": tensor}
+        if "gate_up" in key and name != "gemma4":
             halves = (tensor[:, 0::2], tensor[:, 1::2]) if name == "gpt-oss" else tensor.chunk(2, 1)
             parts = dict(zip(("gate", "up"), halves, strict=True))
         for part, view in parts.items():
             yield f"blk.{key.split('.')[2]}.ffn_{part}_exps.{kind}", view
+
+
+def _moved(key, tensor, name, config):
+    """With its rows, or its columns, in the file's order."""
+    module = key.split(".")[2] if key.startswith("blk") else key
+    if name in ("llama", "granite", "smollm3") and module in ("attn_q", "attn_k"):
+        halves = tensor.unflatten(0, (-1, 2, _head_dim(config) // 2))
+        return halves.transpose(1, 2).reshape(tensor.shape)
+    if not name.startswith("qwen35"):
+        return tensor
+
+    def tiled(values):
+        by_key_head = config.linear_num_value_heads // config.linear_num_key_heads
+        grouped = values.unflatten(0, (config.linear_num_key_heads, by_key_head, -1))
+        return grouped.transpose(0, 1).reshape(values.shape)
+
+    if module in ("attn_qkv", "ssm_conv1d"):
+        keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+        return torch.cat([tensor[:keys], tiled(tensor[keys:])]).squeeze()
+    if module in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
+        return tiled(tensor)
+    return tiled(tensor.T).T.contiguous() if module == "ssm_out" else tensor.squeeze()
+
+
+def _changed(key, values, name):
+    if key.endswith("ssm_a"):
+        return -values.exp()
+    is_plus_one = name.startswith(("gemma2", "gemma3", "qwen35")) and "ssm" not in key
+    return values + 1 if is_plus_one and key.endswith("norm.weight") else values
 
 
 def _head_dim(config):
@@ -115,6 +158,8 @@ def _rope(config):
 
 def _settings(model):
     config = model.config
+    if config.model_type == "gemma4_text":
+        return _gemma4_settings(model)
     stated = config.to_dict()
     rope = _rope(config)
     is_stretched = rope["rope_type"] in ("linear", "yarn")
@@ -122,7 +167,7 @@ def _settings(model):
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "block_count": config.num_hidden_layers,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": stated.get("intermediate_size"),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": stated.get("head_dim"),
@@ -151,7 +196,57 @@ def _settings(model):
         trained = rope["original_max_position_embeddings"]
         stretch = math.log(config.max_position_embeddings / trained, trained)
         settings["rope.scaling.attn_factor"] = math.sqrt(1 + stretch)
+    if config.model_type.startswith("qwen3_5"):
+        settings |= _qwen35_settings(config, stated)
     return settings
+
+
+def _qwen35_settings(config, stated):
+    return {
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        "full_attention_interval": config.layer_types.index("full_attention") + 1,
+        "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],
+        "expert_shared_feed_forward_length": stated.get("shared_expert_intermediate_size"),
+    }
+
+
+def _gemma4_settings(model):
+    config = model.config
+    layers = model.model.layers
+    local, full = (layers[index].self_attn.head_dim for index in (0, -1))
+    widths = [getattr(getattr(la.self_attn, "k_proj", None), "out_features", 0) for la in layers]
+    kv_heads = {
+        la.self_attn.head_dim: n // la.self_attn.head_dim
+        for la, n in zip(layers, widths, strict=True)
+        if n
+    }
+    return {
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "block_count": len(layers),
+        "feed_forward_length": [layer.mlp.up_proj.out_features for layer in layers],
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": [kv_heads[layer.self_attn.head_dim] for layer in layers],
+        **{f"attention.{kind}_length": full for kind in ("key", "value")},
+        **{f"attention.{kind}_length_swa": local for kind in ("key", "value")},
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": [kind[0] == "s" for kind in config.layer_types],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "expert_count": config.num_experts,
+        "expert_used_count": config.top_k_experts,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+        "rope.freq_base": float(_rope(config)["rope_theta"]),
+        "rope.freq_base_swa": float(config.rope_parameters["sliding_attention"]["rope_theta"]),
+        "rope.dimension_count": full,
+        "rope.dimension_count_swa": local,
+    }
 
 
 def _rope_tensors(model):
@@ -159,6 +254,9 @@ def _rope_tensors(model):
     if rope["rope_type"] == "longrope":
         factors = {kind: np.float32(rope[f"{kind}_factor"]) for kind in ("long", "short")}
         return {f"rope_factors_{kind}.weight": values for kind, values in factors.items()}
+    if rope["rope_type"] == "proportional":
+        turns = model.model.rotary_emb.full_attention_inv_freq.numpy() > 0
+        return {"rope_freqs.weight": np.where(turns, 1, 1e30).astype(np.float32)}
     if rope["rope_type"] != "llama3":
         return {}
     slowed = model.model.rotary_emb.inv_freq

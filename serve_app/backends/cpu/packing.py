@@ -53,7 +53,8 @@ class Packer:
         if isinstance(first, GroupQuantized):
             matrix = _empty_like(first, rows, arena)
         elif isinstance(first, BlockQuantized):
-            matrix = Matrix(rows, first.inputs, NumberType[first.number_type], arena, first.group)
+            number_type = NumberType[first.number_type]
+            matrix = Matrix(rows, first.inputs, number_type, arena, first.group, first.order)
         else:
             matrix = Matrix(rows, first.inputs, self._number_type(stack, is_table), arena)
         for weight, start in zip(stack, starts, strict=True):
@@ -99,7 +100,8 @@ class Packer:
 
 def _can_stack(first: LinearWeight, second: LinearWeight) -> bool:
     if isinstance(first, BlockQuantized) and isinstance(second, BlockQuantized):
-        return (first.number_type, first.group) == (second.number_type, second.group)
+        same_type = (first.number_type, first.group) == (second.number_type, second.group)
+        return same_type and first.order is None and second.order is None
     if isinstance(first, GroupQuantized) and isinstance(second, GroupQuantized):
         same_type = _code_type(first) == _code_type(second)
         return same_type and np.array_equal(first.groups, second.groups)

@@ -92,12 +92,11 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features)
         if self.is_float8:
-            ordered = rows if self.order is None else rows.index_select(1, self.order)
-            out = torch.cat([ordered @ piece for piece in self._pieces()], 1) + self.bias
+            out = torch.cat([self._ordered(rows) @ p for p in self._pieces()], 1) + self.bias
         else:
             out = self.multiply(rows, self.packed, self.bias)
         if self.minimums is not None:
-            sums = rows.unflatten(1, (-1, self.group)).sum(2, dtype=torch.float32)
+            sums = self._ordered(rows).unflatten(1, (-1, self.group)).sum(2, dtype=torch.float32)
             out = (out - sums @ self.minimums).to(out.dtype)
         return out.view(*x.shape[:-1], self.out_features)
 
@@ -110,6 +109,9 @@ class QuantizedLinear(nn.Module):
             return columns
         weight = columns.new_zeros(self.out_features, self.in_features)
         return weight.index_add_(1, self.order, columns)
+
+    def _ordered(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(1, self.order)
 
     def _pieces(self) -> Iterator[Tensor]:
         """[columns, some outputs] at a time, without the minimums."""

@@ -156,12 +156,7 @@ class Matrix:
         """The values of some rows, as [len(rows), inputs]."""
         if self.number_type in FLOAT_TYPES:
             return self.codes(rows).astype(np.float32, copy=False)
-        if self.number_type not in BITS:
-            return self._dequantize(rows)
-        values = np.empty((len(rows), self.columns), np.float32)
-        groups = self.groups[..., None].view(np.uint8)
-        bits = BITS[self.number_type]
-        dequantize_rows(self.weights, groups, bits, self.group, np.asarray(rows, np.int32), values)
+        values = self._dequantize(np.asarray(rows, np.int32))
         if self.order is None:
             return values
         ordered = np.zeros((len(rows), self.inputs), np.float32)
@@ -169,6 +164,11 @@ class Matrix:
         return ordered
 
     def _dequantize(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
+        if self.number_type in BITS:
+            out = np.empty((len(rows), self.columns), np.float32)
+            groups = self.groups[..., None].view(np.uint8)
+            dequantize_rows(self.weights, groups, BITS[self.number_type], self.group, rows, out)
+            return out
         grid = self.grid(rows)
 
         def by_column(values: NDArray[Any]) -> NDArray[np.float32]:

@@ -46,6 +46,7 @@ class BlockQuantized:
     group: int  # inputs: 32 times a power of two
     read: Callable[[slice], Blocks]
     bias: NDArray[Any] | None = None
+    order: NDArray[np.int32] | None = None  # the input that each column takes, if not its own
 
 
 @dataclass(frozen=True)

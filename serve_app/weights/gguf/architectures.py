@@ -1,14 +1,23 @@
-"""llama.cpp's architectures: what each is in transformers, and what it calls its tensors."""
+"""llama.cpp's architectures: what each is in transformers, and what it calls its tensors.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+A table's entry is for a module, whose `weight` and `bias` keep their names, or for one tensor.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from serve_app.errors import SetupError
 from serve_app.weights.gguf.metadata import Metadata
 
-MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_LAYER = {  # under `blk.N` there, and `model.layers.N` here. `{}` is an expert's number
+OUTSIDE_LAYERS = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_LLAMA = {  # under `blk.N` there, and `model.layers.N` here
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -19,109 +28,89 @@ _LAYER = {  # under `blk.N` there, and `model.layers.N` here. `{}` is an expert'
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-_HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-_EXPERTS = {
+_QWEN3 = _LLAMA | {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+_EXPERTS = {  # `{}` is an expert's number
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_exps": "mlp.experts.{}.gate_proj",
     "ffn_up_exps": "mlp.experts.{}.up_proj",
+    "ffn_gate_up_exps": "mlp.experts.{}.gate_up_proj",
     "ffn_down_exps": "mlp.experts.{}.down_proj",
 }
-_GEMMA = {
+_QWEN35 = _QWEN3 | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+}
+_SHARED_EXPERT = {
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+}
+_GEMMA_NORMS = {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-_PHI3 = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
+_GEMMA4 = {
+    **_QWEN3,
+    **_GEMMA_NORMS,
+    **{theirs: ours.removeprefix("mlp.") for theirs, ours in _EXPERTS.items()},
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
+_PHI3 = _LLAMA | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _GPT_OSS = {
-    "attn_sinks": "self_attn.sinks",
+    **_LLAMA,
+    **_EXPERTS,
+    "attn_sinks.weight": "self_attn.sinks",
     "post_attention_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.router",
 }
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(NamedTuple):
     """One value of `general.architecture`."""
 
     model_type: str
-    class_name: str
-    layer_modules: Mapping[str, str] = field(default_factory=lambda: _LAYER)
-    settings: Callable[[Metadata], dict[str, Any]] = lambda keys: {}  # beyond Llama's
-    pairs_neighbours: bool = False  # RoPE does, so the rows of queries and keys are reordered
-    norm_offset: float = 0.0  # what the file has added to its norms
-
-
-def _granite(keys: Metadata) -> dict[str, Any]:
-    if keys.get("rope.scaling.finetuned", bool) is False:  # which there means no RoPE at all
-        raise SetupError("it is a Granite with no RoPE, which is read only as safetensors")
-    return {
-        "attention_multiplier": keys.need("attention.scale", float),
-        "embedding_multiplier": keys.need("embedding_scale", float),
-        "residual_multiplier": keys.need("residual_scale", float),
-        "logits_scaling": keys.need("logit_scale", float),
-    }
-
-
-def _gemma(keys: Metadata, layers_of_27b: int) -> dict[str, Any]:
-    """No key has attention's scale. llama.cpp, too, tells it by the model's size."""
-    scalar = keys.size("attention.key_length")
-    if keys.size("block_count") == layers_of_27b:
-        scalar = keys.size("embedding_length") // keys.size("attention.head_count")
-    return {
-        "query_pre_attn_scalar": scalar,
-        "sliding_window": keys.size("attention.sliding_window"),
-        "attn_logit_softcapping": keys.get("attn_logit_softcapping", float),
-        "final_logit_softcapping": keys.get("final_logit_softcapping", float),
-    }
-
-
-def _gemma3(keys: Metadata) -> dict[str, Any]:
-    return _gemma(keys, layers_of_27b=62) | {
-        "rope_local_base_freq": keys.get("rope.freq_base_swa", float) or 10_000.0,
-        "sliding_window_pattern": keys.get("attention.sliding_window_pattern", int) or 6,
-    }
-
-
-def _window(keys: Metadata) -> dict[str, Any]:
-    return {"sliding_window": keys.get("attention.sliding_window", int) or None}
-
-
-def _experts(keys: Metadata) -> dict[str, Any]:
-    return {
-        "num_local_experts": keys.size("expert_count"),
-        "num_experts_per_tok": keys.size("expert_used_count"),
-    }
-
-
-def _qwen3_moe(keys: Metadata) -> dict[str, Any]:
-    inner = keys.size("expert_feed_forward_length")
-    return _experts(keys) | {"moe_intermediate_size": inner, "norm_topk_prob": True}
+    layer_names: Mapping[str, str] = _LLAMA
+    pairs_neighbours: bool = False  # its RoPE does, so the rows of queries and keys are reordered
+    norms_plus_one: bool = False
 
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", "LlamaForCausalLM", pairs_neighbours=True),
-    "smollm3": Architecture("smollm3", "SmolLM3ForCausalLM", pairs_neighbours=True),
-    "granite": Architecture("granite", "GraniteForCausalLM", _LAYER, _granite, True),
-    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM"),
-    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _LAYER | _HEAD_NORMS),
-    "qwen3moe": Architecture(
-        "qwen3_moe", "Qwen3MoeForCausalLM", _LAYER | _HEAD_NORMS | _EXPERTS, _qwen3_moe
+    "llama": Architecture("llama", pairs_neighbours=True),
+    "smollm3": Architecture("smollm3", pairs_neighbours=True),
+    "granite": Architecture("granite", pairs_neighbours=True),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3", _QWEN3),
+    "qwen3moe": Architecture("qwen3_moe", _QWEN3 | _EXPERTS),
+    "qwen35": Architecture("qwen3_5_text", _QWEN35, norms_plus_one=True),
+    "qwen35moe": Architecture(
+        "qwen3_5_moe_text", _QWEN35 | _EXPERTS | _SHARED_EXPERT, norms_plus_one=True
     ),
-    "gemma2": Architecture(
-        "gemma2", "Gemma2ForCausalLM", _LAYER | _GEMMA, lambda keys: _gemma(keys, 46), norm_offset=1
-    ),
-    "gemma3": Architecture(
-        "gemma3_text", "Gemma3ForCausalLM", _LAYER | _HEAD_NORMS | _GEMMA, _gemma3, norm_offset=1
-    ),
-    "phi3": Architecture("phi3", "Phi3ForCausalLM", _LAYER | _PHI3, _window),
-    "gpt-oss": Architecture(
-        "gpt_oss",
-        "GptOssForCausalLM",
-        _LAYER | _EXPERTS | _GPT_OSS,
-        lambda keys: _experts(keys) | _window(keys),
-    ),
+    "gemma2": Architecture("gemma2", _LLAMA | _GEMMA_NORMS, norms_plus_one=True),
+    "gemma3": Architecture("gemma3_text", _QWEN3 | _GEMMA_NORMS, norms_plus_one=True),
+    "gemma4": Architecture("gemma4_text", _GEMMA4),
+    "phi3": Architecture("phi3", _PHI3),
+    "gpt-oss": Architecture("gpt_oss", _GPT_OSS),
 }
-_MIXTRAL = Architecture("mixtral", "MixtralForCausalLM", _LAYER | _EXPERTS, _experts, True)
+_MIXTRAL = Architecture("mixtral", _LLAMA | _EXPERTS, pairs_neighbours=True)
 
 
 def architecture_of(metadata: Metadata) -> tuple[Architecture, Metadata]:

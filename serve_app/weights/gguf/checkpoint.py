@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from serve_app.errors import SetupError, first_line
 from serve_app.weights.formats.base import LOADED_BITS, BlockQuantized, Blocks, Dense, LinearWeight
 from serve_app.weights.gguf import blocks
-from serve_app.weights.gguf.contents import Contents
+from serve_app.weights.gguf.contents import EMBEDDING, Contents
+from serve_app.weights.gguf.conversions import Conversions
 from serve_app.weights.gguf.files import GgufFiles
-from serve_app.weights.gguf.settings import EMBEDDING
 from serve_app.weights.tensors import Header
 
+_TABLES = (EMBEDDING, "model.embed_tokens_per_layer.weight")  # a GPU needs these as floats
 _FLOATS = {
     Type.F32: np.dtype(np.float32),
     Type.F16: np.dtype(np.float16),
@@ -27,20 +28,20 @@ _FLOATS = {
 
 
 class GgufCheckpoint:
-    """It undoes what llama.cpp's converter did: the names, the order of rows, norms plus one."""
+    """Gives each tensor as it was before llama.cpp's converter renamed and changed it."""
 
     def __init__(self, files: GgufFiles, config: Mapping[str, Any]) -> None:
         self.path = files.weights_folder()
         self.files = files.paths
         self.config = config
         contents = Contents(files.shards())
-        self._architecture = contents.architecture
+        self._conversions = Conversions(contents.architecture, config)
         self._tensors = contents.tensors
         self.tensor_names = frozenset(self._tensors)
         self.quantized_modules = {
             name.removesuffix(".weight")
             for name, tensor in self._tensors.items()
-            if tensor.info.type not in _FLOATS and name != EMBEDDING
+            if tensor.info.type not in _FLOATS and name not in _TABLES
         }
 
     def has_module(self, module: str) -> bool:
@@ -49,11 +50,10 @@ class GgufCheckpoint:
     def tensor(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         self._check_shape(name, shape)
         values = self._floats(name, slice(None)).reshape(shape)
-        if len(shape) == 1:
-            values = values[self._row_order(name, len(values))]
-        if name.endswith("norm.weight") and self._architecture.norm_offset:
-            return values.astype(np.float32) - np.float32(self._architecture.norm_offset)
-        return values
+        # A vector is stored as one row, so its numbers have not been put in order yet.
+        if len(shape) == 1 and (order := self._conversions.row_order(name, *shape)) is not None:
+            values = values[order]
+        return self._conversions.original_values(name, values)
 
     def linear(self, module: str, outputs: int, inputs: int) -> LinearWeight:
         name = f"{module}.weight"
@@ -69,15 +69,18 @@ class GgufCheckpoint:
         def read_blocks(rows: slice) -> Blocks:
             return blocks.decode(self._bytes(name, rows), kind)
 
+        # Columns cannot leave their blocks, so the inputs are brought to them.
+        columns = self._conversions.column_order(name, inputs)
+        order = None if columns is None else np.argsort(columns).astype(np.int32)
         number_type, group, _ = blocks.decoder_of(kind)
-        packed = BlockQuantized(outputs, inputs, number_type, group, read_blocks, bias)
-        return replace(floats, packed=packed) if name == EMBEDDING else packed
+        packed = BlockQuantized(outputs, inputs, number_type, group, read_blocks, bias, order)
+        return replace(floats, packed=packed) if name in _TABLES else packed
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._tensors:
             raise SetupError(f"{self.files[0]} lacks the tensor for {name}")
         found = self._tensors[name].info.shape
-        if found != shape:
+        if [n for n in found if n != 1] != [n for n in shape if n != 1]:  # files leave those out
             raise SetupError(
                 f"{name} in {self.files[0]} has shape {list(found)}, but its header's settings "
                 f"imply {list(shape)}"
@@ -86,10 +89,12 @@ class GgufCheckpoint:
     def _floats(self, name: str, rows: slice) -> NDArray[Any]:
         kind = self._tensors[name].info.type
         stored = self._bytes(name, rows)
-        return stored.view(_FLOATS[kind]) if kind in _FLOATS else quants.dequantize(stored, kind)
+        values = stored.view(_FLOATS[kind]) if kind in _FLOATS else quants.dequantize(stored, kind)
+        columns = self._conversions.column_order(name, values.shape[1])
+        return values if columns is None else values.take(columns, 1)
 
     def _bytes(self, name: str, rows: slice) -> NDArray[np.uint8]:
-        """[rows, a row's bytes]. A vector is one row."""
+        """[rows, a row's bytes]"""
         shard, info = self._tensors[name]
         path = self.files[shard]
         count = math.prod(info.shape[:-1])
@@ -98,15 +103,8 @@ class GgufCheckpoint:
             mapped = np.memmap(path, np.uint8, "r", info.offset, (count, info.row_bytes))
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot read {path}: {first_line(error)}") from None
-        return np.asarray(mapped[self._row_order(name, count)[rows]])
-
-    def _row_order(self, name: str, count: int) -> NDArray[np.intp]:
-        """Where the file has each output. Ours pair a head's halves, and its pair neighbours."""
-        order = np.arange(count)
-        is_rotated = name.split(".")[-2] in ("q_proj", "k_proj") and count > 1
-        if not (is_rotated and self._architecture.pairs_neighbours):
-            return order
-        return order.reshape(-1, self.config["head_dim"] // 2, 2).swapaxes(1, 2).ravel()
+        order = self._conversions.row_order(name, count) if count > 1 else None
+        return np.array(mapped[rows if order is None else order[rows]])
 
 
 def loaded_headers(files: GgufFiles, on_gpu: bool) -> dict[str, Header]:
@@ -115,7 +113,7 @@ def loaded_headers(files: GgufFiles, on_gpu: bool) -> dict[str, Header]:
     for name, (_, info) in Contents(files.shards()).tensors.items():
         if dtype := _FLOATS.get(info.type):
             headers[name] = Header(info.shape, 8 * dtype.itemsize, dtype)
-        elif on_gpu and name == EMBEDDING:
+        elif on_gpu and name in _TABLES:
             headers[name] = Header.of_safetensors(info.shape, "BF16")
         else:
             bits = LOADED_BITS[blocks.decoder_of(info.type).number_type][on_gpu]

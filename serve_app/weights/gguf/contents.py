@@ -1,7 +1,7 @@
 """All that the headers of a GGUF model's shards say, under transformers' names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -9,14 +9,16 @@ from gguf.constants import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from serve_app.errors import SetupError
-from serve_app.weights.gguf.architectures import MODULES, architecture_of
+from serve_app.weights.gguf.architectures import OUTSIDE_LAYERS, architecture_of
 from serve_app.weights.gguf.blocks import can_dequantize
 from serve_app.weights.gguf.header import TensorInfo, read_header
 from serve_app.weights.gguf.metadata import Metadata
 from serve_app.weights.gguf.rope import ROPE_TENSORS
 from serve_app.weights.gguf.sources import Shard
 
-_NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(\w+)\.(weight|bias)", re.ASCII)
+EMBEDDING = "model.embed_tokens.weight"
+
+_IN_LAYER = re.compile(r"blk\.(\d{1,6})\.(.+)", re.ASCII)
 _MAX_ROPE_FACTORS = 1 << 12
 _MAX_TENSORS = 1 << 18  # with each expert's counted
 
@@ -47,44 +49,68 @@ class Contents:
                         self.rope_factors[name] = _read_factors(file, name, info)
                     else:
                         self._add(name, StoredTensor(index, info))
+        for needed in (EMBEDDING, f"model.layers.{self.layers - 1}.input_layernorm.weight"):
+            if needed not in self.tensors:
+                raise SetupError(f"its GGUF file lacks the tensor for {needed}")
         for kind in {tensor.info.type for tensor in self.tensors.values()}:
             if not can_dequantize(kind):
                 raise SetupError(f"it has tensors of {kind.name}; use its Q4_K_M or Q8_0")
 
-    def _add(self, name: str, tensor: StoredTensor) -> None:
-        ours = self._our_name(name)
-        info = tensor.info
-        parts = {ours: tensor}
-        if "{}" in ours:
-            experts = self.keys.size("expert_count")
-            if len(info.shape) < 2 or info.shape[0] != experts:
-                raise SetupError(f"its {name} is not of {experts} experts")
-            if len(self.tensors) + experts > _MAX_TENSORS:
-                raise SetupError(f"its experts have more than {_MAX_TENSORS} tensors")
-            first = info._replace(shape=info.shape[1:])
-            parts = {
-                ours.format(expert): tensor._replace(
-                    info=first._replace(offset=info.offset + expert * first.nbytes)
-                )
-                for expert in range(experts)
-            }
-        if parts.keys() & self.tensors.keys():
-            raise SetupError(f"it has {name} twice")
-        self.tensors |= parts
+    @property
+    def layers(self) -> int:
+        """Without the last blocks of some files, which only guess further tokens."""
+        return self.keys.size("block_count") - (self.keys.get("nextn_predict_layers", int) or 0)
 
-    def _our_name(self, name: str) -> str:
-        match = _NAME.fullmatch(name)
-        layer, module, kind = match.groups() if match else (None, None, None)
-        if layer is None and module in MODULES:
-            return f"{MODULES[module]}.{kind}"
-        modules = self.architecture.layer_modules
-        if layer is None or module not in modules or int(layer) >= self.keys.size("block_count"):
+    @property
+    def vocabulary_size(self) -> int:
+        return self.tensors[EMBEDDING].info.shape[0]
+
+    def _add(self, name: str, tensor: StoredTensor) -> None:
+        match = _IN_LAYER.fullmatch(name)
+        if not match:
+            ours = _translated(name, OUTSIDE_LAYERS)
+        elif int(match[1]) < self.layers:
+            own = _translated(match[2], self.architecture.layer_names)
+            ours = own and f"model.layers.{int(match[1])}.{own}"
+        elif int(match[1]) < self.keys.size("block_count"):
+            return
+        else:
+            ours = None
+        if not ours:
             raise SetupError(
                 f"its tensor {name[:80]!r} is no part of a {self.architecture.model_type} as "
                 "llama.cpp writes one; use such a GGUF file, or the model's safetensors"
             )
-        ours = f"model.layers.{int(layer)}.{modules[module]}"
-        return ours if module == "attn_sinks" else f"{ours}.{kind}"
+        parts = self._experts(name, ours, tensor) if "{}" in ours else {ours: tensor}
+        if parts.keys() & self.tensors.keys():
+            raise SetupError(f"it has {name} twice")
+        self.tensors |= parts
+
+    def _experts(self, name: str, ours: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
+        """They lie one after the other, as an expert's gate and up do if they share a tensor."""
+        count = self.keys.size("expert_count")
+        kinds = [ours.replace("gate_up", kind) for kind in ("gate", "up") if "gate_up" in ours]
+        kinds = kinds or [ours]
+        info = tensor.info
+        is_matrix = len(info.shape) == 3 and not info.shape[1] % len(kinds)
+        is_bias = len(info.shape) == 2 and len(kinds) == 1
+        if not (is_matrix or is_bias) or info.shape[0] != count:
+            raise SetupError(f"its {name} is not of {count} experts")
+        if len(self.tensors) + count > _MAX_TENSORS:
+            raise SetupError(f"its experts have more than {_MAX_TENSORS} tensors")
+        first = info._replace(shape=(info.shape[1] // len(kinds), *info.shape[2:]))
+        names = (kind.format(expert) for expert in range(count) for kind in kinds)
+        return {
+            part: tensor._replace(info=first._replace(offset=info.offset + index * first.nbytes))
+            for index, part in enumerate(names)
+        }
+
+
+def _translated(name: str, table: Mapping[str, str]) -> str | None:
+    module, _, kind = name.rpartition(".")
+    if name not in table and module in table and kind in ("weight", "bias"):
+        return f"{table[module]}.{kind}"
+    return table.get(name)
 
 
 def _check_split(metadata: Metadata, name: str, index: int, count: int) -> None:

@@ -57,6 +57,14 @@ class Metadata:
             raise SetupError(f"its GGUF header lacks {self._prefix + key!r}")
         return value
 
+    def for_each_layer(self, key: str, layers: int) -> list[int]:
+        if not isinstance(self._values.get(self._prefix + key), np.ndarray):
+            return [self.size(key)] * layers
+        values = self.need(key, np.ndarray)
+        if len(values) != layers or values.dtype.kind not in "biu":
+            raise SetupError(f"its GGUF key {self._prefix + key!r} is not {layers} whole numbers")
+        return [int(value) for value in values]
+
     def size(self, key: str) -> int:
         if not (value := self.need(key, int)):
             raise SetupError(f"its GGUF key {self._prefix + key!r} is 0")

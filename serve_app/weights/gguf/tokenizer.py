@@ -32,6 +32,9 @@ _CASED = (rf"{_LEAD}{_UPPER}*{_LOWER}+", rf"{_LEAD}{_UPPER}+{_LOWER}*")
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN35 = (
+    rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
 _TEKKEN = rf"{_CASED[0]}|{_CASED[1]}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _GPT4O = rf"{_CASED[0]}{_SUFFIX}?|{_CASED[1]}{_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 
@@ -53,6 +56,7 @@ _SPLITTINGS = {
         ("llama-bpe", "llama3", "llama-v3"): _Splitting((_LLAMA3,), True, True),
         ("smaug-bpe", "dbrx"): _Splitting((_LLAMA3,)),
         ("qwen2", "deepseek-r1-qwen"): _Splitting((_QWEN2,), composes=True),
+        ("qwen35",): _Splitting((_QWEN35,), composes=True),
         ("tekken",): _Splitting((_TEKKEN,), True, True),
         ("gpt-4o",): _Splitting((_GPT4O,)),
     }.items()
@@ -62,7 +66,7 @@ _SPLITTINGS = {
 
 def build_tokenizer(vocabulary: Vocabulary, model_type: str) -> Tokenizer:
     kind = vocabulary.keys.need("model", str)
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise _unknown(f"tokenizer is of the kind {kind[:60]!r}")
     try:
         tokenizer, adds_bos = (_byte_level if kind == "gpt2" else _sentencepiece)(vocabulary)
@@ -111,7 +115,7 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     if name not in _SPLITTINGS:
         raise _unknown(f"pre-tokenizer is {name[:60]!r}")
     splitting = _SPLITTINGS[name]
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.keys.need("merges", list)]
+    merges = _stated_merges(vocabulary)
     model = models.BPE(vocabulary.ids, merges, ignore_merges=splitting.whole_words_first)
     tokenizer = Tokenizer(model)
     if splitting.composes:
@@ -124,26 +128,35 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
-    """It joins the pair that makes the token of the highest score, which is BPE in that order."""
+    is_gemma4 = vocabulary.keys.need("model", str) == "gemma4"
+    merges = _stated_merges(vocabulary) if is_gemma4 else _merges_by_score(vocabulary)
+    unknown = vocabulary.special("unknown")
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
+    encoding = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if vocabulary.keys.get("add_space_prefix", bool) is not False and not is_gemma4:
+        encoding.insert(0, normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", 1))
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer, True
+
+
+def _stated_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in vocabulary.keys.need("merges", list)]
+
+
+def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the pair that makes the token of the highest score."""
     scores = vocabulary.for_each_token("scores", 0.0)
     ids = vocabulary.ids
-    merges = [
+    return [
         (token[:cut], token[cut:])
         for token in sorted(ids, key=lambda token: -scores[ids[token]])
         if vocabulary.types[ids[token]] == TokenType.NORMAL and len(token) <= _LONGEST_MERGED
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
-    unknown = vocabulary.special("unknown")
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", _SPACE)]
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if vocabulary.keys.get("add_space_prefix", bool) is not False:
-        encoding.insert(0, normalizers.Prepend(_SPACE))
-        decoding.append(decoders.Strip(" ", 1))
-    tokenizer.normalizer = normalizers.Sequence(encoding)
-    tokenizer.decoder = decoders.Sequence(decoding)
-    return tokenizer, True
 
 
 def _unknown(problem: str) -> SetupError:

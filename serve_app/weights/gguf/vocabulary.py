@@ -19,6 +19,8 @@ _END_TOKENS = (
     "<|return|>",
     "<|call|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<eos>",
 )
 

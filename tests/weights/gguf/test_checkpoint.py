@@ -34,6 +34,28 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": 331,
+    "tie_word_embeddings": True,
+}
+QWEN35 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+    },
+}
 LAYOUTS = {
     "llama": ("llama", {}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
@@ -59,6 +81,41 @@ LAYOUTS = {
     "gemma3": (
         "gemma3_text",
         GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4-small": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+        },
+    ),
+    "gemma4-large": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+        },
+    ),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "qwen35-moe": (
+        "qwen3_5_moe_text",
+        {
+            **QWEN35,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 64,
+        },
     ),
     "phi3": ("phi3", {}),
     "phi4-mini": (
@@ -125,6 +182,23 @@ def test_types_mix_on_every_runner(kinds, runner, tmp_path):
     model = random_model(**WIDE, num_hidden_layers=1, tie_word_embeddings=True)
     path = write_gguf(tmp_path / "m.gguf", model, kinds)
     assert error_of(path, model, runner=runner) < (0.04 if kinds is EXACT else 2e-5)
+
+
+def test_a_k_quant_whose_columns_the_converter_moved(tmp_path):
+    heads = {"linear_num_value_heads": 8, "linear_value_head_dim": 32, "head_dim": 64}
+    model = random_model("qwen3_5_text", **QWEN35 | WIDE | heads)
+    path = write_gguf(tmp_path / "m.gguf", model, [Type.Q4_K])
+    assert error_of(path, model, runner="fused-gpu") < 2e-5
+    assert error_of(path, model) < 0.04
+
+
+def test_blocks_that_only_guess_further_tokens_are_left_out(tmp_path):
+    model = random_model()
+    keys = {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
+    tensors = {"blk.2.nextn.enorm.weight": np.ones(64, np.float32)}
+    assert (
+        error_of(write_gguf(tmp_path / "m.gguf", model, keys=keys, tensors=tensors), model) < 2e-5
+    )
 
 
 def test_chunks_and_the_disk_cache_change_no_bit(tmp_path, monkeypatch):
