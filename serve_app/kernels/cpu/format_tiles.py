@@ -1,0 +1,188 @@
+"""The innermost loops for the number types that only some checkpoints have. See `tiles.py`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+
+from serve_app.kernels.cpu import tiles
+from serve_app.kernels.cpu.dot import (
+    BLOCK,
+    FIRST_MINUS_SUM_AT,
+    FP4_ZERO,
+    MINUS_SUM_AT,
+    SCALE_AT,
+    block_bytes,
+    block_products,
+    fp4_products,
+)
+from serve_app.kernels.cpu.emit import (
+    F32,
+    FLOATS,
+    HALVES,
+    I8,
+    I64,
+    INTS,
+    LANES,
+    Emitter,
+    Value,
+    constant,
+)
+from serve_app.kernels.cpu.number_types import (
+    ENCODINGS,
+    FLOAT8_GROUP,
+    Q4_K_GROUP,
+    Q6_K_GROUP,
+    Q6_K_ZERO,
+    SUPER_BLOCK,
+    NumberType,
+)
+from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
+
+_LANE_BYTES = ir.VectorType(I8, LANES)
+
+
+def _emit_float8_tile(
+    e: Emitter,
+    count: Value,
+    x: Value,
+    tile: Value,
+    blocks: Value,
+    groups: Value,
+    group_shift: Value,
+    initial: Value,
+    out: Value,
+) -> None:
+    """As `tiles.emit_quantized_tile`, but the activations stay floats."""
+    b = e.ir
+    for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
+        sums = tiles.start_sums(e, initial, rows)
+        inputs = tiles.row_pointers(e, x, rows)
+        with e.loop(blocks) as block:
+            scale = e.load_float32(e.at(groups, b.lshr(block, group_shift), FLOAT8_GROUP.itemsize))
+            load = partial(_load_float8, b.fmul(scale, constant(FLOATS, 2.0**8)))
+            codes = e.at(tile, block, BLOCK * LANES)
+            columns = [e.at(row, block, 4 * BLOCK) for row in inputs]
+            upcoming = e.at(codes, PREFETCH_BYTES)
+            tiles.add_products(load, 1, e, sums, columns, codes, I64(BLOCK), upcoming)
+        tiles.store_sums(e, sums, out)
+
+
+def _load_float8(scale: Value, e: Emitter, pointer: Value) -> Value:
+    """Moved into a float16's places, an e4m3's bits mean its value over 2**8, subnormals too."""
+    b = e.ir
+    bits = b.shl(b.sext(e.load(_LANE_BYTES, pointer), HALVES), constant(HALVES, 7))
+    return b.fmul(e.widen_float16(b.and_(bits, constant(HALVES, 0xBFFF))), scale)
+
+
+def _emit_block_tile(
+    number_type: NumberType,
+    add_block: Callable[..., None],
+    e: Emitter,
+    count: Value,
+    x: Value,
+    tile: Value,
+    blocks: Value,
+    groups: Value,
+    _group_shift: Value,
+    initial: Value,
+    out: Value,
+) -> None:
+    """As `tiles.emit_quantized_tile`, for a type whose groups have a size of their own."""
+    b = e.ir
+    bits, record = ENCODINGS[number_type]
+    per_group = 1 if number_type == NumberType.MXFP4 else SUPER_BLOCK // BLOCK
+    e.align_stack()
+    for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
+        sums = tiles.start_sums(e, initial, rows)
+        inputs = tiles.row_pointers(e, x, rows)
+        with e.loop(blocks) as block:
+            codes = e.at(tile, block, 64 * bits)
+            group = e.at(groups, b.udiv(block, I64(per_group)), record.itemsize)
+            for line in range(bits):
+                e.prefetch(e.at(codes, PREFETCH_BYTES + 64 * line))
+            e.prefetch(e.at(e.at(groups, block, record.itemsize // per_group), PREFETCH_BYTES // 2))
+            quads = [e.at(row, block, block_bytes(e.isa, bits)) for row in inputs]
+            add_block(e, sums, quads, codes, group, b.urem(block, I64(per_group)))
+        tiles.store_sums(e, sums, out)
+
+
+def _add_q4_k_block(
+    bits: int,
+    e: Emitter,
+    sums: list[Value],
+    quads: list[Value],
+    codes: Value,
+    group: Value,
+    block: Value,
+) -> None:
+    b = e.ir
+    products = block_products(e, bits, codes, quads)
+    scale = _both_levels(e, group, Q4_K_GROUP, "scale", block)
+    minimum = _both_levels(e, group, Q4_K_GROUP, "minimum", block)
+    for total, product, row in zip(sums, products, quads, strict=True):
+        offset = b.fmul(minimum, _splat_at(e, row, MINUS_SUM_AT))
+        weighted = e.fma(scale, b.sitofp(product, FLOATS), offset)
+        b.store(e.fma(weighted, _splat_at(e, row, SCALE_AT), b.load(total)), total)
+
+
+def _add_q6_k_block(
+    e: Emitter, sums: list[Value], quads: list[Value], codes: Value, group: Value, block: Value
+) -> None:
+    b = e.ir
+    for half, minus_sum_at in enumerate((FIRST_MINUS_SUM_AT, MINUS_SUM_AT)):
+        products = block_products(e, 6, codes, quads, half)
+        index = b.add(b.mul(block, I64(2)), I64(half))
+        scale = _both_levels(e, group, Q6_K_GROUP, "scale", index)
+        _add_centered(e, sums, products, quads, scale, Q6_K_ZERO, minus_sum_at)
+
+
+def _add_mxfp4_block(
+    e: Emitter, sums: list[Value], quads: list[Value], codes: Value, group: Value, _block: Value
+) -> None:
+    b = e.ir
+    products = fp4_products(e, codes, quads)
+    exponent = b.shl(b.zext(e.load(_LANE_BYTES, group), INTS), constant(INTS, 23))
+    scale = b.fmul(b.bitcast(exponent, FLOATS), constant(FLOATS, 0.5))
+    _add_centered(e, sums, products, quads, scale, FP4_ZERO, MINUS_SUM_AT)
+
+
+def _add_centered(
+    e: Emitter,
+    sums: list[Value],
+    products: list[Value],
+    quads: list[Value],
+    scale: Value,
+    zero: int,
+    minus_sum_at: int,
+) -> None:
+    b = e.ir
+    for total, product, row in zip(sums, products, quads, strict=True):
+        minus_sum = _splat_at(e, row, minus_sum_at)
+        exact = e.fma(constant(FLOATS, zero), minus_sum, b.sitofp(product, FLOATS))
+        b.store(e.fma(exact, b.fmul(scale, _splat_at(e, row, SCALE_AT)), b.load(total)), total)
+
+
+def _both_levels(e: Emitter, group: Value, record: Any, field: str, index: Value) -> Value:
+    """A group's float16 times one of its bytes. The product is exact."""
+    outer = e.load_float16(e.at(group, record.fields[field][1]))
+    inner = e.load(_LANE_BYTES, e.at(e.at(group, record.fields[f"{field}s"][1]), index, LANES))
+    # Signed or not: the unsigned ones are below 64.
+    return e.ir.fmul(outer, e.ir.sitofp(e.ir.sext(inner, INTS), FLOATS))
+
+
+def _splat_at(e: Emitter, row: Value, offset: int) -> Value:
+    return e.splat(e.load(F32, e.at(row, offset)))
+
+
+def _block_tile(number_type: NumberType, add_block: Callable[..., None]) -> Any:
+    return tiles.compiled(number_type.name, partial(_emit_block_tile, number_type, add_block), 4)
+
+
+float8_tile = tiles.compiled("float8_tile", partial(_emit_float8_tile), 4)
+int5_tile = tiles.compiled("int5_tile", partial(tiles.emit_quantized_tile, 5), 4)
+q4_k_tile = _block_tile(NumberType.Q4_K, partial(_add_q4_k_block, 4))
+q5_k_tile = _block_tile(NumberType.Q5_K, partial(_add_q4_k_block, 5))
+q6_k_tile = _block_tile(NumberType.Q6_K, _add_q6_k_block)
+mxfp4_tile = _block_tile(NumberType.MXFP4, _add_mxfp4_block)
