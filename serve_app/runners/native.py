@@ -1,16 +1,14 @@
 """Our own forward pass: a family from `models/` on a backend from `backends/`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
 from serve_app.backends.context import LoadContext
-from serve_app.backends.cpu.adaptable import AdaptableCpuBackend
-from serve_app.backends.reading import checked_adapters
+from serve_app.backends.cpu.backend import CpuBackend
 from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import CacheSpec
 from serve_app.engine.sampling import Sampler
-from serve_app.models.graph import Graph
 from serve_app.models.ops import Family
 from serve_app.models.registry import family_for
 from serve_app.runners.base import BaseRunner
@@ -32,9 +30,7 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch) -> Any: ...
 
-    def set_adapters(
-        self, adapters: Sequence[Adapter], graph: Graph, context: LoadContext
-    ) -> None: ...
+    def set_adapters(self, context: LoadContext) -> None: ...
 
 
 class NativeRunner(BaseRunner):
@@ -42,8 +38,7 @@ class NativeRunner(BaseRunner):
 
     def __init__(self, context: LoadContext) -> None:
         super().__init__(context)
-        self._family = family_for(context.checkpoint.config, context.generates)
-        self.backend = self.open_backend(self._family)
+        self.backend = self.open_backend(family_for(context.checkpoint.config, context.generates))
         self.cache_spec = self.backend.cache_spec
         self.max_step_tokens = context.max_step_tokens(self.cache_spec)
         self.block_count = self.backend.block_count
@@ -61,8 +56,7 @@ class NativeRunner(BaseRunner):
         """Call it between steps. If a new one does not fit, all stays as it was."""
         adapters = {name: old for name, old in self.context.adapters.items() if name in kept}
         context = replace(self.context, adapters={**adapters, **new})
-        graph = Graph(self._family, context.generates)
-        self.backend.set_adapters(checked_adapters(context, graph), graph, context)
+        self.backend.set_adapters(context)
         self.context = context
         self.adapter_names = list(context.adapters)
 
@@ -73,7 +67,7 @@ class FusedRunner(NativeRunner):
     name = "fused"
 
     def open_backend(self, family: Family) -> Backend:
-        return AdaptableCpuBackend(family, self.context)
+        return CpuBackend(family, self.context)
 
 
 class FusedGpuRunner(NativeRunner):
@@ -82,6 +76,6 @@ class FusedGpuRunner(NativeRunner):
     name = "fused-gpu"
 
     def open_backend(self, family: Family) -> Backend:
-        from serve_app.backends.torch.adaptable import AdaptableTorchBackend
+        from serve_app.backends.torch.backend import TorchBackend
 
-        return AdaptableTorchBackend(family, self.context)
+        return TorchBackend(family, self.context)

@@ -1,5 +1,6 @@
 """The native runners, with a vision tower in front of them if the checkpoint has one."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,7 @@ from serve_app.backends.context import LoadContext
 from serve_app.engine.batch import Batch
 from serve_app.models.vision import TOWERS
 from serve_app.runners import native
+from serve_app.weights.lora import Adapter
 
 if TYPE_CHECKING:
     from serve_app.runners.hf.tower import VisionTower
@@ -22,13 +24,21 @@ class _TowerRunner(native.NativeRunner):
             from serve_app.runners.hf import tower  # brings torch and transformers with it
 
             self.tower = tower.VisionTower(context)
-            context = replace(context, adapters=self.tower.text_adapters)
+            context = replace(context, adapters=self.tower.add_adapters(context.adapters))
         super().__init__(context)
 
     def forward(self, batch: Batch) -> Any:
         if self.tower and batch.pictures:
-            batch = self.tower.with_vectors(batch)
+            batch = self.tower.with_vectors(batch, self.adapter_names)
         return super().forward(batch)
+
+    def change_adapters(self, kept: Collection[str], new: Mapping[str, Adapter]) -> None:
+        if not self.tower:
+            return super().change_adapters(kept, new)
+        try:
+            super().change_adapters(kept, self.tower.add_adapters(new))
+        finally:
+            self.tower.keep_adapters(self.adapter_names)
 
     def release(self, sequence_id: int) -> None:
         if self.tower:

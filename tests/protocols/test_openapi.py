@@ -108,6 +108,12 @@ def test_it_agrees_with_the_server(server, path, body, accepted):
     assert (server.post(path, body).ok, is_described(server, path, body)) == (accepted, accepted)
 
 
+def test_an_answer_that_is_an_array(server, schema):
+    body = {"query": "a", "texts": ["b"]}
+    case = schema["/rerank"]["POST"].Case(body=body, media_type="application/json")
+    assert answer(server, case) == 200
+
+
 @pytest.mark.parametrize("path", GETS)
 def test_generated_gets(server, schema, path):
     @settings(max_examples=10, suppress_health_check=list(HealthCheck))

@@ -14,6 +14,7 @@ from serve_app.models.vision import TOWERS
 from serve_app.text.encoder import Encoder
 from serve_app.types import Chat
 from serve_app.weights.files import ModelFiles
+from serve_app.weights.lora import read_adapter
 from tests.support.local import LocalEngine, serving
 from tests.support.models import adapt, engine_for, finish, job, spec_for
 from tests.support.vision import ByHand, data_url, encoded, picture, tiny_vision_model
@@ -130,6 +131,11 @@ def test_an_adapter_for_both_the_tower_and_the_decoder(runner, models, tmp_path)
     answers = finish(engine, plain, tuned)
     seeing.check(plain, answers[0])
     seeing.check(tuned, answers[1], adapted)
+    # A replica that gets it while it runs, in the place of another.
+    adapt(seeing.model, tmp_path / "old", target_modules=["k_proj"])
+    engine = engine_for(seeing.folder, runner=runner, adapters={"old": str(tmp_path / "old")})
+    engine.runner.change_adapters([], {"tuned": read_adapter(tmp_path)})
+    seeing.check(tuned, *finish(engine, tuned), adapted)
 
 
 def test_images_that_the_prompt_has_no_room_for_cost_only_their_request(models):

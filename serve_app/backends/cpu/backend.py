@@ -10,6 +10,7 @@ from serve_app.backends.cpu.cache import CpuCache, spaced
 from serve_app.backends.cpu.compiler import Compiler
 from serve_app.backends.cpu.sampler import CpuSampler
 from serve_app.backends.cpu.weights import CpuWeights
+from serve_app.backends.reading import checked_adapters
 from serve_app.engine.batch import NO_ADAPTER, Batch
 from serve_app.kernels.cpu.bidirectional import scratch_size
 from serve_app.kernels.cpu.experts import empty_routing
@@ -25,7 +26,7 @@ class CpuBackend:
     """Records a family's forward pass once, and runs that as one kernel a step."""
 
     def __init__(self, family: Family, context: LoadContext) -> None:
-        graph = Graph(family, context.generates)
+        self._graph = graph = Graph(family, context.generates)
         self.weights = CpuWeights(graph, context)
         self._cache = CpuCache(graph.cache_spec, context)
         self.cache_spec = self._cache.spec
@@ -47,14 +48,13 @@ class CpuBackend:
         mixtures = graph.ops(Experts)
         choices = rows * max((op.top_k for op in mixtures), default=1)  # each has a row of scratch
         widest_input = self.program.matrices["columns"].max()
-        highest_rank = self.program.adapters[..., 1]["columns"].max(initial=0)
         one_head = scratch_size(self.cache_spec.shapes[0].head_dim, rows)
         self.scratch = Scratch(
             values=lazy_zeros(
                 (choices, spaced(compiler.columns.width)), np.float32, huge_pages=True
             ),
             packed=lazy_zeros((choices, spaced(widest_input)), np.float32, huge_pages=True),
-            low_rank=lazy_zeros((rows, spaced(highest_rank)), np.float32),
+            low_rank=self._low_rank_scratch(rows),
             heads=lazy_zeros((context.team.size, padded(one_head)), np.float32),
             routing=empty_routing(choices, max((op.count for op in mixtures), default=0)),
             nanoseconds=np.zeros(3, np.int64),
@@ -94,6 +94,18 @@ class CpuBackend:
             np.tanh(logits, out=logits)
             logits *= self._logits_cap
         return np.ascontiguousarray(logits[:, : self._embedding.rows])
+
+    def set_adapters(self, context: LoadContext) -> None:
+        """The weights and the KV cache stay as they are, and the program is translated again."""
+        self.weights.set_adapters(checked_adapters(context, self._graph))
+        self.program = Compiler(self._graph, self.weights).program
+        low_rank = self._low_rank_scratch(len(self.scratch.low_rank))
+        self.scratch = self.scratch._replace(low_rank=low_rank)
+        self._has_adapters = True  # even with none left, the rows' last ones must be overwritten
+
+    def _low_rank_scratch(self, rows: int) -> NDArray[np.float32]:
+        highest_rank = self.program.adapters[..., 1]["columns"].max(initial=0)
+        return lazy_zeros((rows, spaced(highest_rank)), np.float32)
 
     def _set(self, column: int, value: NDArray[Any]) -> None:
         rows, width = value.shape

@@ -1,10 +1,9 @@
 """Loading a family's weights, and its adapters, as the kernels' matrices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.disk_cache import cached
@@ -27,16 +26,15 @@ from serve_app.kernels.cpu.matrix import DESCRIPTOR, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.models.graph import Graph
 from serve_app.models.ops import Experts, GatedDelta, Linear
+from serve_app.weights.lora import Adapter
 
 
 class CpuWeights:
     """The weights of each op. It owns the matrices whose addresses a `Program` holds."""
 
     def __init__(self, graph: Graph, context: LoadContext) -> None:
-        self._context = context
-        self._adapters = checked_adapters(context, graph)
-        self._arena = Arena()
-        self._low_rank: list[Matrix] = []
+        self._team = context.team
+        adapters = checked_adapters(context, graph)
         self.matrices = cached(context, lambda: _pack(graph, context))
         remaining = iter(self.matrices)
         # A linear op has one matrix, or else one for each of its modules.
@@ -54,27 +52,28 @@ class CpuWeights:
         self.norms = read_norms(context.checkpoint, graph)
         self.vectors = read_vectors(context.checkpoint, graph)
         self.deltas = {op: read_delta(context.checkpoint, op) for op in graph.ops(GatedDelta)}
-        self.lora = {linear: self._load_lora(linear) for linear in self.linears}
+        self.set_adapters(adapters)
 
     @property
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self.matrices)
 
-    def _load_lora(self, linear: Linear) -> NDArray[np.void]:
-        """[adapters, 2] descriptors. Those of an adapter that has no pair have no tiles."""
-        *starts, rows = part_starts(linear.modules.values())
-        first_rows = dict(zip(linear.modules, starts, strict=True))
-        descriptors = np.zeros((len(self._adapters), 2), DESCRIPTOR)
-        for index, adapter in enumerate(self._adapters):
-            if pair := merge_adapter(adapter, first_rows, rows):
-                descriptors[index] = [self._float_matrix(half).descriptor() for half in pair]
-        return descriptors
-
-    def _float_matrix(self, values: NDArray[np.float32]) -> Matrix:
-        matrix = Matrix(len(values), values.shape[1], NumberType.FLOAT32, self._arena)
-        matrix.fill(0, values, self._context.team)
-        self._low_rank.append(matrix)
-        return matrix
+    def set_adapters(self, adapters: Sequence[Adapter]) -> None:
+        """`lora` gets [adapters, 2] descriptors for each op. With no pair, they have no tiles."""
+        arena = Arena()
+        matrices = []
+        lora = {linear: np.zeros((len(adapters), 2), DESCRIPTOR) for linear in self.linears}
+        for linear, descriptors in lora.items():
+            *starts, rows = part_starts(linear.modules.values())
+            first_rows = dict(zip(linear.modules, starts, strict=True))
+            for index, adapter in enumerate(adapters):
+                for half, values in enumerate(merge_adapter(adapter, first_rows, rows) or ()):
+                    matrix = Matrix(len(values), values.shape[1], NumberType.FLOAT32, arena)
+                    matrix.fill(0, values, self._team)
+                    matrices.append(matrix)
+                    descriptors[index, half] = matrix.descriptor()
+        self.lora = lora
+        self._low_rank = matrices
 
 
 def _take(matrices: Iterator[Matrix], *widths: int) -> list[Matrix]:

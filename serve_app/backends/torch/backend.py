@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from serve_app.backends.context import LoadContext
+from serve_app.backends.reading import checked_adapters
 from serve_app.backends.torch import devices
 from serve_app.backends.torch.cache import PagedAttention, TorchCache
 from serve_app.backends.torch.checks import use_gptq_kernel
@@ -27,7 +28,7 @@ class TorchBackend:
     @torch.inference_mode()
     @raising_memory_error()
     def __init__(self, family: Family, context: LoadContext) -> None:
-        graph = Graph(family, context.generates)
+        self._graph = graph = Graph(family, context.generates)
         self._generates = context.generates
         self._family = family
         self.devices = devices.open_devices(context.config)
@@ -47,6 +48,12 @@ class TorchBackend:
     def forward(self, batch: Batch) -> Any:
         result = self.executor.forward(batch)
         return result if self._generates else result.cpu().numpy()
+
+    @torch.inference_mode()
+    @raising_memory_error()
+    def set_adapters(self, context: LoadContext) -> None:
+        """The CUDA graphs stay valid, since a step with an adapter replays none."""
+        self.weights.set_adapters(checked_adapters(context, self._graph))
 
     def _make_cache(self, graph: Graph, dtype: torch.dtype) -> TorchCache:
         spec = graph.cache_spec

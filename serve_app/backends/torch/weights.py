@@ -32,6 +32,7 @@ from serve_app.models.graph import Graph, Op
 from serve_app.models.ops import Attention, Embedding, Experts, GatedDelta, Linear, Norm
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense, LinearWeight
+from serve_app.weights.lora import Adapter
 
 
 class TorchWeights:
@@ -76,14 +77,18 @@ class TorchWeights:
             if table and (values := read_table(checkpoint, table)) is not None:
                 self.tables[table] = to_torch(values).to(self._home, dtype)
         self._load_small_weights(graph)
-        self.lora: dict[tuple[Linear, int], list[Tensor]] = {}  # by adapter: A and B, transposed
+        self.set_adapters(adapters)
+
+    def set_adapters(self, adapters: Sequence[Adapter]) -> None:
+        lora: dict[tuple[Linear, int], list[Tensor]] = {}  # by adapter: A and B, transposed
         for linear in self.linears:
             *starts, outputs = accumulate(linear.modules.values(), initial=0)
             first_outputs = dict(zip(linear.modules, starts, strict=True))
             device = self.device_of(linear.name)
             for index, adapter in enumerate(adapters):
                 if pair := merge_adapter(adapter, first_outputs, outputs):
-                    self.lora[linear, index] = [torch.tensor(m.T).to(device, dtype) for m in pair]
+                    lora[linear, index] = [torch.tensor(m.T).to(device, self._dtype) for m in pair]
+        self.lora = lora
 
     @property
     def modules(self) -> nn.Module:

@@ -69,7 +69,8 @@ def describe_api(api: FastAPI, bodies: Mapping[str, Any], config: Config) -> Jso
 
 def _responses(path: str, streams: bool) -> Json:
     stream: Json = {NDJSON if is_ollamas(path) else "text/event-stream": {}} if streams else {}
-    answer = _json({"type": "object"}) | stream
+    kinds = ["object", "array"] if path.endswith("/rerank") else "object"  # TEI's is an array
+    answer = _json({"type": kinds}) | stream
     detail = {"anyOf": [_TEXT, _NULL]}
     error = _object(error=_object(type=_TEXT, message=_TEXT, param=detail, code=detail))
     if path.startswith("/v1/messages"):

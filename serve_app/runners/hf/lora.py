@@ -26,8 +26,14 @@ class AdapterHooks:
                 device = modules[ours[name]].weight.device
                 matrices = [torch.from_numpy(matrix).to(device, dtype).T for matrix in pair]
                 by_module.setdefault(ours[name], {})[index] = matrices
-        for name, pairs in by_module.items():
+        self._handles = [
             modules[name].register_forward_hook(partial(self._add, pairs))
+            for name, pairs in by_module.items()
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
     def _add(
         self, pairs: dict[int, list[torch.Tensor]], _: nn.Module, args: Any, out: torch.Tensor

@@ -1,5 +1,6 @@
 """A checkpoint's vision tower and its projector, as transformers' modules."""
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,25 +43,34 @@ class VisionTower:
         self._load_the_rest(context)
         if context.config.device == "cpu":
             torch.set_num_threads(1)  # its idle threads spin against ours
-
-        modules = dict(self._model.named_modules())
-        own_adapters: list[Adapter] = []
-        self.text_adapters: dict[str, Adapter] = {}  # what is left of each for the language model
-        for name, adapter in context.adapters.items():
-            own = set(match_names(adapter, modules).values())
-            own_adapters.append({key: pair for key, pair in adapter.items() if key in own})
-            self.text_adapters[name] = {k: pair for k, pair in adapter.items() if k not in own}
-        self._hooks = AdapterHooks(self._model, own_adapters, self._dtype)
+        self._hooks: dict[str, AdapterHooks] = {}  # by adapter
         # By sequence, the picture that it is partway through.
         self._unfinished: dict[int, tuple[Picture, NDArray[np.float32]]] = {}
 
-    def with_vectors(self, batch: Batch) -> Batch:
+    def add_adapters(self, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+        """Take its own part of each, and return what is left for the language model."""
+        modules = dict(self._model.named_modules())
+        rests = {}
+        for name, adapter in adapters.items():
+            keys = set(match_names(adapter, modules).values())
+            own = {key: pair for key, pair in adapter.items() if key in keys}
+            self._hooks[name] = AdapterHooks(self._model, [own], self._dtype)
+            rests[name] = {key: pair for key, pair in adapter.items() if key not in keys}
+        return rests
+
+    def keep_adapters(self, names: Collection[str]) -> None:
+        for name in self._hooks.keys() - set(names):
+            self._hooks.pop(name).remove()
+
+    def with_vectors(self, batch: Batch, adapter_names: Sequence[str]) -> Batch:
         parts = []
         for picture, sequence, _, wanted in batch.pictures:
             sequence_id = int(batch.sequence_ids[sequence])
             kept, vectors = self._unfinished.pop(sequence_id, (None, None))
             if kept is not picture or vectors is None:
-                vectors = self._encode(picture, int(batch.adapters[sequence]))
+                index = batch.adapters[sequence]
+                adapter = None if index == NO_ADAPTER else adapter_names[index]
+                vectors = self._encode(picture, adapter)
             if picture.end > batch.lengths[sequence]:
                 self._unfinished[sequence_id] = picture, vectors
             parts.append(vectors[wanted])
@@ -73,8 +83,9 @@ class VisionTower:
 
     @torch.inference_mode()
     @raising_memory_error()
-    def _encode(self, picture: Picture, adapter: int) -> NDArray[np.float32]:
-        self._hooks.rows = {} if adapter == NO_ADAPTER else {adapter: slice(None)}
+    def _encode(self, picture: Picture, adapter: str | None) -> NDArray[np.float32]:
+        for name, hooks in self._hooks.items():
+            hooks.rows = {0: slice(None)} if name == adapter else {}
         inputs = {name: self._moved(torch.tensor(array)) for name, array in picture.arrays.items()}
         [vectors] = self._model.get_image_features(**inputs, return_dict=True).pooler_output
         if len(vectors) != len(picture.positions):
