@@ -100,12 +100,17 @@ def test_extreme_codes_and_activations_do_not_overflow(number_type, team):
     np.testing.assert_allclose(multiply(matrix, x, team), want, rtol=0.02)
 
 
-@pytest.mark.parametrize("number_type", NumberType)
+@pytest.mark.parametrize("number_type", [*FLOAT_TYPES, *BITS])
 def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(number_type, team):
-    if number_type in CODED:
-        matrix, x = coded(96, 256, number_type), random(27, 256)
-    else:
-        matrix, x = packed(random(96, 160), number_type, team), random(27, 160)
+    check_invariance(packed(random(96, 160), number_type, team), random(27, 160))
+
+
+@pytest.mark.parametrize("number_type", CODED)
+def test_nor_does_it_with_coded_weights(number_type):
+    check_invariance(coded(96, 256, number_type), random(27, 256))
+
+
+def check_invariance(matrix, x):
     together = multiply(matrix, x, Team(3))
     for count in (1, 2, 5, 13):
         assert np.array_equal(multiply(matrix, x[-count:], Team(1)), together[-count:])
@@ -125,8 +130,9 @@ LESSER = {
 }
 
 
+@pytest.mark.parametrize("tests", ["not coded", pytest.param("coded", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", LESSER)
-def test_lesser_instruction_set(name, request):
+def test_lesser_instruction_set(name, tests, request):
     order = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni"]
     if platform.machine() != "x86_64" or order.index(name) >= order.index(isa.HOST.name):
         pytest.skip(f"{name} is not below this processor's {isa.HOST.name}")
@@ -135,7 +141,7 @@ def test_lesser_instruction_set(name, request):
 import pytest
 from serve_app.kernels.cpu.isa import HOST
 assert HOST.name == {name!r}, HOST
-raise SystemExit(pytest.main([{str(request.path)!r}, "-q", "-k", "not lesser"]))
+raise SystemExit(pytest.main([{str(request.path)!r}, "-q", "-k", "{tests} and not lesser"]))
 """
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)

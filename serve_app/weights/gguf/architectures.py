@@ -124,7 +124,8 @@ def architecture_of(metadata: Metadata) -> tuple[Architecture, Metadata]:
             "read; use the model's safetensors"
         )
     keys = metadata.under(name)
-    if keys.get("pooling_type", int) or keys.get("attention.causal", bool) is False:
+    is_encoder = keys.get("attention.causal", bool) is False
+    if is_encoder or keys.get("pooling_type", int):
         raise SetupError("it embeds or reranks, and such models are read only as safetensors")
     is_mixtral = name == "llama" and keys.get("expert_count", int)
     return _MIXTRAL if is_mixtral else ARCHITECTURES[name], keys

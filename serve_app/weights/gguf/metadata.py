@@ -45,11 +45,11 @@ class Metadata:
             # The shortest decimal of a float32 is what the converter was given.
             with np.errstate(over="ignore"):
                 value = float(str(np.float32(value)))
-        is_valid = type(value) is kind and (kind is not int or value >= 0)
-        if not is_valid or (kind is float and not math.isfinite(value)):
+        is_senseless = type(value) in (int, float) and not math.isfinite(value)
+        is_senseless |= isinstance(value, int) and value < 0
+        if is_senseless or type(value) is not kind:
             raise SetupError(f"its GGUF key {self._prefix + key!r} is not {_NAMES[kind]}")
-        found: Kind = value
-        return found
+        return value
 
     def need(self, key: str, kind: type[Kind]) -> Kind:
         value = self.get(key, kind)

@@ -132,7 +132,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     merges = _stated_merges(vocabulary) if is_gemma4 else _merges_by_score(vocabulary)
     unknown = vocabulary.special("unknown")
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.keys.get("add_space_prefix", bool) is not False and not is_gemma4:
         encoding.insert(0, normalizers.Prepend(_SPACE))

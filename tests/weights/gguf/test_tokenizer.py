@@ -119,6 +119,13 @@ def test_further_templates_keep_their_names(tmp_path):
     assert ours.chat_template == {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
 
 
+def test_gemma_4_states_its_merges_and_adds_no_space(tmp_path):
+    pieces = ["\u2581", "a", "\n", "\u2581a", "\n\n"]
+    types = [2, 3, 3] + [1] * 305
+    keys = with_tokens(*pieces, model="gemma4", token_type=types, merges=["\u2581 a", "\n \n"])
+    assert Encoder(described(tmp_path, keys)).tokenize(Text("a a\n\n")) == [1, 304, 306, 307]
+
+
 def test_a_merge_of_unknown_tokens_is_refused(tmp_path):
     keys = with_tokens(model="gpt2", pre="qwen2", merges=["no such"])
     with pytest.raises(SetupError, match="its GGUF tokenizer is damaged"):
