@@ -140,10 +140,10 @@ class Matrix:
         """Some rows' numbers before `grid` is applied, as [len(rows), columns]."""
         tiles, lanes = np.divmod(rows, LANES)
         stored: NDArray[Any] = self.weights[tiles, :, lanes]
-        if self.number_type in FLOAT_TYPES:
-            return stored
         if self.number_type == NumberType.FLOAT8:
-            return stored.view(ml_dtypes.float8_e4m3fn)
+            stored = stored.view(ml_dtypes.float8_e4m3fn)
+        if self.number_type < NumberType.INT8:
+            return stored
         codes = unpack_codes(stored, ENCODINGS[self.number_type].bits)
         if self.number_type == NumberType.MXFP4:
             return np.add(FP4_LEVELS, FP4_ZERO).astype(np.uint8)[codes]

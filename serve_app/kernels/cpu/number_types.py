@@ -97,7 +97,8 @@ def grid_of(records: NDArray[np.void], group: int, rows: NDArray[np.integer]) ->
         return values
 
     def both_levels(name: str) -> NDArray[np.float32]:
-        products = field(name).astype(np.float32)[..., None] * field(f"{name}s")
+        outer = field(name).astype(np.float32)
+        products: NDArray[np.float32] = outer[..., None] * field(f"{name}s")
         return products.reshape(len(rows), -1)
 
     if records.dtype == GROUP:

@@ -23,21 +23,21 @@ FORMATS: dict[str, Callable[[QuantizationSettings], WeightFormat]] = {  # by `qu
 
 
 def read_settings(folder: Path, config: Mapping[str, Any]) -> QuantizationSettings:
-    sources = [
-        read_json(folder / "quantize_config.json", required=False),
-        read_json(folder / "quant_config.json", required=False),
-        config.get("quantization_config") or config.get("compression_config") or {},
-    ]
-    if not isinstance(sources[-1], dict):
-        raise SetupError("the quantization_config in its config.json must be a JSON object")
-    # Neither names a `quant_method`, so they would pass for floats or for GPTQ.
-    if nvidia := read_json(folder / "hf_quant_config.json", required=False):
-        details = nvidia.get("quantization")
-        kind = details.get("quant_algo") if isinstance(details, dict) else None
-        raise unreadable(f"its weights are NVIDIA ModelOpt's {kind or 'own format'}")
-    if config.get("quantization") and not sources[-1].get("quant_method"):
+    stated = (
+        _section(config, "quantization_config")
+        or _section(config, "compression_config")
+        or _section(_section(config, "text_config"), "quantization_config")
+    )
+    # These two name no `quant_method`, so they would pass for floats or for GPTQ.
+    nvidia = _section(read_json(folder / "hf_quant_config.json", required=False), "quantization")
+    if nvidia.get("quant_algo"):
+        raise unreadable(f"its weights are NVIDIA ModelOpt's {nvidia['quant_algo']}")
+    mlx = config.get("quantization")
+    if isinstance(mlx, dict) and "bits" in mlx and not stated.get("quant_method"):
         raise unreadable("its weights are quantized for MLX")
-    return QuantizationSettings(sources)
+    names = ("quantize_config.json", "quant_config.json")
+    own_files = [read_json(folder / name, required=False) for name in names]
+    return QuantizationSettings([*own_files, stated])
 
 
 def quantized_format(settings: QuantizationSettings) -> WeightFormat:
@@ -51,3 +51,10 @@ def quantized_format(settings: QuantizationSettings) -> WeightFormat:
     if method not in FORMATS:
         raise unreadable(f"its weights are {method}")
     return FORMATS[method](settings)
+
+
+def _section(settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    section = settings.get(key) or {}
+    if not isinstance(section, dict):
+        raise SetupError(f"its {key} must be a JSON object")
+    return section

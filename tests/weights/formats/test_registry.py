@@ -13,6 +13,7 @@ from serve_app.weights.formats.registry import quantized_format, read_settings
         ({"quantization_config": {"load_in_4bit": True}}, "are bitsandbytes; use the"),
         ({"quantization_config": {"quant_method": "fbgemm_fp8"}}, "are fbgemm_fp8; use the"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "for MLX; use the"),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "are hqq; use the"),
         ({"quantization_config": "awq"}, "must be a JSON object"),
     ],
 )
