@@ -136,7 +136,7 @@ def _attend_to_part(
         distance = position[:, None] - seen[None, :]
         visible = (seen[None, :] < own_end[:, None]) & (distance < window) & (seen < high)[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if CAP:
+        if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
