@@ -37,7 +37,7 @@ def read_rotary(config: Mapping[str, Any], head_dim: int) -> Rotary:
         return Rotary(frequencies, scale)
     if kind == "proportional":  # the slow pairs do not turn at all
         frequencies[int(turned * head_dim // 2) :] = 0
-        return Rotary(frequencies / np.float32(rope.get("factor", 1)), scale)
+        return Rotary((frequencies / rope.get("factor", 1)).astype(np.float32), scale)
     if kind == "linear":
         kept = np.zeros(len(pairs))
     elif kind == "llama3":
