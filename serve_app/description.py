@@ -1,5 +1,6 @@
 """What is known of a model without its weights."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -145,7 +146,9 @@ def _yarn_context(model: dict[str, Any]) -> int:
         return 0
     trained = rope.get("original_max_position_embeddings") or model.get("max_position_embeddings")
     factor = rope.get("factor")
-    return int(trained * factor) if isinstance(trained, int) and type(factor) in (int, float) else 0
+    if not (isinstance(trained, int) and isinstance(factor, int | float) and math.isfinite(factor)):
+        return 0
+    return int(trained * factor)
 
 
 def _pooling_card(

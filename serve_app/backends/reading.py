@@ -10,7 +10,7 @@ from serve_app.backends.context import LoadContext
 from serve_app.models.graph import Graph
 from serve_app.models.ops import Embedding, Linear, Norm
 from serve_app.weights.checkpoint import Checkpoint
-from serve_app.weights.formats.base import LinearWeight, pieces
+from serve_app.weights.formats.base import Dense, LinearWeight, pieces
 from serve_app.weights.lora import Adapter, LowRank, check_fit
 from serve_app.weights.names import match_names
 
@@ -84,6 +84,8 @@ def merge_adapter(
 
 
 def _are_equal(first: LinearWeight, second: LinearWeight) -> bool:
+    if not (isinstance(first, Dense) and isinstance(second, Dense)):
+        return False
     return all(
         np.array_equal(first.read(piece), second.read(piece))
         for piece in pieces(first.outputs, first.inputs)

@@ -96,7 +96,8 @@ class QuantizedLinear(nn.Module):
         else:
             out = self.multiply(rows, self.packed, self.bias)
         if self.minimums is not None:
-            sums = self._ordered(rows).unflatten(1, (-1, self.group)).sum(2, dtype=torch.float32)
+            groups = torch.unflatten(self._ordered(rows), 1, (-1, self.group))
+            sums = groups.sum(2, dtype=torch.float32)
             out = (out - sums @ self.minimums).to(out.dtype)
         return out.view(*x.shape[:-1], self.out_features)
 
@@ -122,7 +123,7 @@ class QuantizedLinear(nn.Module):
         groups = torch.arange(columns, device=self.words.device) // self.group
         shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=self.words.device)[:, None]
         step = max(1, _PIECE // columns)
-        pieces = self.words.split(step, 1), self.scales.split(step, 1)
+        pieces = torch.split(self.words, step, 1), torch.split(self.scales, step, 1)
         for words, scales in zip(*pieces, strict=True):
             codes = (words[:, None] >> shifts).to(torch.int8).flatten(0, 1)
             # As on a CPU, through float16's bits: not every device converts FP8.

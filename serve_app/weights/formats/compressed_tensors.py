@@ -149,9 +149,9 @@ def _zero_points(
     name = f"{module}.weight_zero_point"
     if tensors[name].dtype == "I8":  # not packed, and so still signed
         signed = tensors.read(name, None if tensors[name].size == 1 else shape)
-        return (np.broadcast_to(signed, shape).astype(np.int16) + middle).astype(np.uint8)
+        return np.asarray(np.broadcast_to(signed, shape).astype(np.int16) + middle, np.uint8)
     outputs, groups = shape
     words = tensors.read(name, (ceil_div(outputs * scheme.bits, 32), groups), dtype="I32")
     shifts = np.arange(0, 32, scheme.bits, dtype=np.uint32)[:, None]
     fields = words.view(np.uint32)[:, None] >> shifts & 2**scheme.bits - 1
-    return fields.reshape(-1, groups)[:outputs].astype(np.uint8)
+    return np.asarray(fields.reshape(-1, groups)[:outputs], np.uint8)

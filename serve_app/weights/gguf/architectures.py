@@ -124,8 +124,8 @@ def architecture_of(metadata: Metadata) -> tuple[Architecture, Metadata]:
             "read; use the model's safetensors"
         )
     keys = metadata.under(name)
-    is_encoder = keys.get("attention.causal", bool) is False
-    if is_encoder or keys.get("pooling_type", int):
+    pooling = keys.get("pooling_type", int)
+    if pooling or keys.get("attention.causal", bool) is False:
         raise SetupError("it embeds or reranks, and such models are read only as safetensors")
-    is_mixtral = name == "llama" and keys.get("expert_count", int)
-    return _MIXTRAL if is_mixtral else ARCHITECTURES[name], keys
+    experts = keys.get("expert_count", int)
+    return _MIXTRAL if name == "llama" and experts else ARCHITECTURES[name], keys

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from serve_app.weights.formats import mxfp4
 from serve_app.weights.formats.base import Blocks, BlockType
 
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]  # uint8, which NumPy's stubs lose in a shift or a mask
 
 
 class Decoder(NamedTuple):
