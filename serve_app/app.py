@@ -22,11 +22,13 @@ from serve_app.errors import SetupError
 from serve_app.planning.autoscaling import frontend_autoscaling
 from serve_app.planning.cores import check_cores
 from serve_app.planning.gpus import Cluster, assign_gpus
+from serve_app.registry.reports import SYNC_PERIOD_S
 from serve_app.registry.revision import make_revision
 
 _UNLIMITED = 100_000  # requests at once; the limits that count are each model's own
 _NEVER_S = 1e9
-_MANAGER_DRAIN_S = 1  # it must be gone before its successor begins
+# Long enough for the last polls to end, or Ray would kill it before its destructor has run.
+_MANAGER_DRAIN_S = 2 * SYNC_PERIOD_S
 
 
 def build_application(args: Mapping[str, Any]) -> serve.Application:
