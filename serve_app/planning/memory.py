@@ -64,7 +64,9 @@ def stated_dtype(model_config: Mapping[str, Any]) -> str:
 def check_weights_fit(config: EngineConfig, needed: int, free: int) -> None:
     """Refuse a model before loading it would have the process killed."""
     if needed > free:
-        advice = "choose a smaller model" if config.quantize == "int4" else "try 'quantize: int4'"
+        advice = "choose a smaller model"
+        if config.quantize != "int4":
+            advice += ", or if it is stored as floats, try 'quantize: int4'"
         raise SetupError(
             f"its weights need {needed / GIB:.1f} GiB, but {free / GIB:.1f} are free; {advice}"
         )
