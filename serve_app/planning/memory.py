@@ -44,7 +44,8 @@ def weight_bytes(
 
 def _tables(model_config: Mapping[str, Any], headers: Mapping[str, Header]) -> set[str]:
     """The embedding and the head."""
-    vocabulary = model_config.get("vocab_size")
+    language_model = model_config.get("text_config") or model_config
+    vocabulary = language_model.get("vocab_size") or model_config.get("vocab_size")
     return {name for name, h in headers.items() if len(h.shape) == 2 and h.shape[0] == vocabulary}
 
 

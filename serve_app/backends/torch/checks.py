@@ -100,6 +100,7 @@ def check_attention_kernels(kernels: ModuleType, cache: TorchCache) -> None:
 def use_gptq_kernel(model: nn.Module) -> None:
     """Checks one layer of each kind, in both of the kernel's variants."""
     layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
+    layers = [layer for layer in layers if not layer.is_float8]  # torch multiplies by those
     if not layers:
         return
     with or_the_reference("the GPTQ kernel"):
