@@ -20,7 +20,7 @@ from serve_app.deployments.replica import ModelReplica
 from serve_app.deployments.router import Router
 from serve_app.deployments.status import snapshot_of
 from serve_app.deployments.tokenizer import TokenizerHandles
-from serve_app.planning.autoscaling import autoscaling_config
+from serve_app.planning.autoscaling import CONFIG_LOCK, autoscaling_config
 from serve_app.registry.residency import Replicas
 from serve_app.registry.revision import Revision, plain_name
 
@@ -60,7 +60,8 @@ class Applications:
             return
         front = ray_internals.serve_details()["applications"][self.front]
         logging_config = (front.get("deployed_app_config") or {}).get("logging_config")
-        bound = {self.name(revision.key): _bind(revision, tokenizers) for revision in revisions}
+        with CONFIG_LOCK:
+            bound = {self.name(revision.key): _bind(revision, tokenizers) for revision in revisions}
         ray_internals.deploy_unrouted(bound, logging_config)
 
     def delete(self, keys: Sequence[str]) -> None:

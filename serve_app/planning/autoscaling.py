@@ -4,6 +4,7 @@ Ray's policy does the deciding. What it counts is the queue's length: jobs that 
 accepted, and those that wait in the ingresses' routers. Only Ray's schema is used here.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from ray.serve.config import AutoscalingConfig
 
 from serve_app.config import ModelConfig, unknown_key
 from serve_app.errors import SetupError, invalid_value, naming_model
+
+# Making an AutoscalingConfig changes a global of cloudpickle's, and fails beside a second thread.
+CONFIG_LOCK = threading.RLock()
 
 # Ray's own defaults take 40 s and more to answer a backlog.
 _QUICK_TIMING = {
@@ -86,6 +90,7 @@ def frontend_autoscaling(cores: float, target_requests: int, **more: Any) -> Aut
 
 def _validated(settings: dict[str, Any]) -> AutoscalingConfig:
     try:
-        return AutoscalingConfig.model_validate(settings)
+        with CONFIG_LOCK:
+            return AutoscalingConfig.model_validate(settings)
     except ValidationError as error:
         raise SetupError(invalid_value("autoscaling", error)) from None

@@ -1,7 +1,10 @@
 import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from serve_app.config import ModelConfig
 from serve_app.errors import SetupError
 from serve_app.planning.autoscaling import (
     autoscaling_config,
@@ -46,3 +49,15 @@ def test_each_sleeper_must_fit_beside_those_that_always_run_but_not_beside_the_o
 @pytest.mark.parametrize(("cores", "replicas"), [(2, 1), (7, 1), (16, 4)])
 def test_the_frontend_grows_to_a_replica_for_every_four_cores(cores, replicas):
     assert frontend_autoscaling(cores, target_requests=4).max_replicas == replicas
+
+
+def test_threads_can_make_configs_at_once():
+    model = ModelConfig(source="m")
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            configs = list(pool.map(autoscaling_config, [model] * 100))
+    finally:
+        sys.setswitchinterval(interval)
+    assert {config.min_replicas for config in configs} == {1}
