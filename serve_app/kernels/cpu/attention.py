@@ -58,8 +58,8 @@ def write(
     for start in range(0, len(key), LANES):
         count = min(LANES, len(key) - start)
         _narrow(narrowed, v.load(key, start))
-        for i in range(count):
-            keys[(start + i) * PAGE + slot] = narrowed[i]
+        for i in range(count):  # unsigned, so that Numba does not check for counting from the end
+            keys[np.uint64((start + i) * PAGE + slot)] = narrowed[i]
         _narrow(values[start * PAGE + slot * LANES :], v.load(value, start))
 
 

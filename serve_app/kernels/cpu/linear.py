@@ -44,18 +44,22 @@ def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32
     in_shorts = _INT8_IN_SHORTS and matrix.number_type == NumberType.INT8.value
     # A byte of 4-bit codes holds an even and an odd column, which are unpacked apart.
     evens_first = matrix.number_type >= NumberType.INT4.value
+    # Read here, since any store might change `matrix` for all that the compiler knows.
+    block_bytes = _BLOCK_BYTES[matrix.number_type]
+    sums_halves = matrix.number_type == NumberType.Q6_K.value
+    order = matrix.order
     for block in range(matrix.columns // BLOCK):
-        a, b = _read(matrix, row, block * BLOCK), _read(matrix, row, block * BLOCK + LANES)
+        a, b = _read(order, row, block * BLOCK), _read(order, row, block * BLOCK + LANES)
         reach = v.maximum(_reach(a, in_shorts), _reach(b, in_shorts))
         largest = max(v.lane_max(reach), np.float32(1e-20))
         inverse = v.splat(np.float32(127) / largest)
         a, b = v.nearest(a * inverse), v.nearest(b * inverse)
-        at = block * _BLOCK_BYTES[matrix.number_type]
+        at = block * block_bytes
         v.store_bytes(packed, at, a, evens_first)
         v.store_bytes(packed, at + LANES, b, evens_first)
         packed[(at + dot.SCALE_AT) // 4] = largest / np.float32(127)
         packed[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(a + b)
-        if matrix.number_type == NumberType.Q6_K.value:
+        if sums_halves:
             packed[(at + dot.FIRST_MINUS_SUM_AT) // 4] = -v.lane_sum(a)
             packed[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(b)
         if in_shorts:
@@ -65,8 +69,8 @@ def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32
 
 
 @routine
-def _read(matrix: Any, row: NDArray[np.float32], column: int) -> Any:
-    return v.gather(row, matrix.order + 4 * column) if matrix.order else v.load(row, column)
+def _read(order: int, row: NDArray[np.float32], column: int) -> Any:
+    return v.gather(row, order + 4 * column) if order else v.load(row, column)
 
 
 @routine
