@@ -30,6 +30,7 @@ def compilations():
         yield {n: pool.submit(python, "-m", "tests.gpu.compile_ahead", str(n)) for n in SHARED_KIB}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles_and_fits(capability, compilations):
     lines = compilations[capability].result().splitlines()

@@ -130,9 +130,9 @@ LESSER = {
 }
 
 
-@pytest.mark.parametrize("tests", ["not coded", pytest.param("coded", marks=pytest.mark.slow)])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LESSER)
-def test_lesser_instruction_set(name, tests, request):
+def test_lesser_instruction_set(name, request):
     order = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni"]
     if platform.machine() != "x86_64" or order.index(name) >= order.index(isa.HOST.name):
         pytest.skip(f"{name} is not below this processor's {isa.HOST.name}")
@@ -141,7 +141,7 @@ def test_lesser_instruction_set(name, tests, request):
 import pytest
 from serve_app.kernels.cpu.isa import HOST
 assert HOST.name == {name!r}, HOST
-raise SystemExit(pytest.main([{str(request.path)!r}, "-q", "-k", "{tests} and not lesser"]))
+raise SystemExit(pytest.main([{str(request.path)!r}, "-q", "-k", "not lesser"]))
 """
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
