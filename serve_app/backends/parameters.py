@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.backends.reading import read_embedding_and_head, read_norm
+from serve_app.backends.reading import read_norm
 from serve_app.models.graph import Graph
 from serve_app.models.ops import Attention, Experts, GatedDelta, Norm, Scalar
 from serve_app.weights.checkpoint import Checkpoint
@@ -21,15 +21,6 @@ class DeltaWeights(NamedTuple, Generic[Array]):
     convolution: Array  # [taps, channels]
     rates: Array  # [value heads]: the state decays by exp(rate * softplus(step + bias))
     biases: Array
-
-
-def read_tables(checkpoint: Checkpoint, graph: Graph) -> list[LinearWeight]:
-    """As `read_embedding_and_head`. Some vision models call a head tied, and store another."""
-    head = graph.head
-    if graph.images and head and checkpoint.quantized_modules and checkpoint.has_module(head.name):
-        shape = head.embedding.rows, head.embedding.width
-        return [checkpoint.linear(name, *shape) for name in (head.embedding.name, head.name)]
-    return read_embedding_and_head(checkpoint, graph)
 
 
 def read_other_tables(checkpoint: Checkpoint, graph: Graph) -> list[LinearWeight]:

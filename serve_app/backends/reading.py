@@ -48,9 +48,11 @@ def read_embedding_and_head(checkpoint: Checkpoint, graph: Graph) -> list[Linear
     if not checkpoint.has_module(head.name):
         return [read(head.embedding.name)]
     # Tied, yet stored twice. auto-gptq takes the head for both; transformers only if they agree.
-    if checkpoint.quantized_modules:
+    if checkpoint.quantized_modules and not graph.images:
         return [read(head.name)]
     both = [read(head.embedding.name), read(head.name)]
+    if checkpoint.quantized_modules:  # some vision models call a head tied, and store another
+        return both
     return both[1:] if _are_equal(*both) else both
 
 

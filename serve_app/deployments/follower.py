@@ -19,7 +19,7 @@ from serve_app.deployments.tokenizer import RemoteTokenizers, TokenizerHandles
 from serve_app.errors import RequestError, UnavailableError, first_line
 from serve_app.registry.reports import Report
 from serve_app.service import Service
-from serve_app.service.served import OnProgress
+from serve_app.weights.transfers import OnProgress
 
 _RETRY_S = 0.5
 

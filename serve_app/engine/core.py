@@ -224,14 +224,14 @@ class Engine:
     def _back_off(self, tokens: int) -> None:
         """Preempt, and halve the next steps. What fails alone, in its least step, is not served."""
         running = self.scheduler.running
-        tokens = min(tokens, self._token_limit)  # a picture may have stretched the step
+        # A picture, or an encoder's oldest text, goes whole, and may have stretched the step.
+        tokens = min(tokens, self._token_limit)
         cannot_shrink = tokens == 1 or not self.runner.cache_spec.causal
         if cannot_shrink and len(running) == 1:
             self._fail(running[0], "The model ran out of memory.")
             self._token_limit = sys.maxsize
             return
-        # An encoder's step may have been above the limit, since its oldest text goes whole.
-        self._token_limit = max(1, min(tokens, self._token_limit) // 2)
+        self._token_limit = max(1, tokens // 2)
         if not self.runner.cache_spec.can_retry_step:
             while running:  # any of their caches may be half-written
                 self.scheduler.preempt(running[-1])

@@ -9,10 +9,11 @@ from serve_app.catalog import is_template_path
 from serve_app.config import Config, ModelConfig
 from serve_app.errors import ForbiddenError
 from serve_app.runners.registry import BUILT_IN
+from serve_app.weights.buckets import is_remote
+from serve_app.weights.gguf.sources import OLLAMA_PREFIX, ollama_store
 
 # With, perhaps, a file in the repository or a quantization after it. No part starts with a dot.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(:[\w.-]+)?", re.ASCII)
-_BUCKET = re.compile(r"(s3|gs)://")
 _SOURCES_OF_CODE = ("source", "revision", "tokenizer", "draft")
 
 
@@ -48,13 +49,13 @@ def _locations(entry: ModelConfig) -> Iterator[tuple[str, str]]:
 
 
 def _check_location(field: str, location: str, config: Config) -> None:
-    if _BUCKET.match(location):
+    if is_remote(location):
         if not any(_is_in_bucket(location, bucket) for bucket in config.model_buckets):
             raise _outside(field, location, "model_buckets")
         return
     if field != "chat_template":
-        if location.startswith("ollama:"):  # it is read in place
-            location = os.environ.get("OLLAMA_MODELS") or "~/.ollama/models"
+        if location.startswith(OLLAMA_PREFIX):  # it is read in place
+            location = str(ollama_store())
         elif _is_hub_name(location):
             return
     if not any(_is_in_folder(location, folder) for folder in config.model_folders):

@@ -1,7 +1,7 @@
 """Adding, changing and removing models. A change that fails leaves all as it was."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +16,7 @@ from serve_app.registry.revision import Revision
 from serve_app.registry.store import Added, is_same, read_added, still_standing, write_added
 from serve_app.weights.files import ModelFiles
 from serve_app.weights.storage import remove_files
-
-OnProgress = Callable[[int, int], None]
+from serve_app.weights.transfers import OnProgress
 
 
 class Host(Protocol):

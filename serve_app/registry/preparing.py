@@ -1,6 +1,6 @@
 """From an entry to a revision that is worth starting: its share, its files and its checks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from serve_app.catalog import describe
@@ -12,6 +12,7 @@ from serve_app.planning.eviction import Resources
 from serve_app.planning.gpus import Cluster, assign_gpus_beside
 from serve_app.registry.revision import Revision, make_revision
 from serve_app.weights.storage import pull
+from serve_app.weights.transfers import OnProgress
 
 # `gpu: auto` and `max_replicas` are settled from these keys, and into the first three.
 _SHARE_KEYS = ("gpu", "device", "autoscaling", "max_batch", "max_queue")
@@ -50,7 +51,7 @@ def prepare(
     settled: ModelConfig,
     config: Config,
     site: Site,
-    on_progress: Callable[[int, int], None] | None,
+    on_progress: OnProgress | None,
 ) -> Revision:
     """It blocks. Without `on_progress`, no weights are downloaded."""
     spec = describe(settled, config.runners, config.limits)

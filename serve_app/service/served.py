@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, Self
 
@@ -23,8 +23,7 @@ from serve_app.types import (
     Text,
 )
 from serve_app.weights.files import ModelFiles
-
-OnProgress = Callable[[int, int], None]  # bytes downloaded, and bytes in all
+from serve_app.weights.transfers import OnProgress
 
 
 class Tokenizers(Protocol):

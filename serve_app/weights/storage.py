@@ -3,12 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from serve_app.weights.buckets import is_remote
 from serve_app.weights.cache_folders import packed_files, total_size
 from serve_app.weights.files import ModelFiles
 from serve_app.weights.transfers import OnProgress, reporting
-
-__all__ = ["DiskUse", "disk_use", "is_remote", "pull", "remove_files"]
 
 
 class DiskUse(NamedTuple):

@@ -13,12 +13,12 @@ from serve_app.backends.parameters import (
     read_delta,
     read_norms,
     read_other_tables,
-    read_tables,
     read_vectors,
 )
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
+    read_embedding_and_head,
     read_linear,
     read_table,
 )
@@ -89,7 +89,9 @@ def _pack(graph: Graph, context: LoadContext) -> list[Matrix]:
     packer = Packer(context)
     float_packer = Packer(replace(context, config=replace(context.config, quantize="none")))
     checkpoint = context.checkpoint
-    table_weights = read_other_tables(checkpoint, graph) + read_tables(checkpoint, graph)
+    table_weights = read_other_tables(checkpoint, graph) + read_embedding_and_head(
+        checkpoint, graph
+    )
     tables = [packer.pack([weight], is_table=True) for weight in table_weights]
     linears = [
         (float_packer if linear.keeps_floats else packer).pack(stack)

@@ -16,12 +16,12 @@ from serve_app.backends.parameters import (
     read_delta,
     read_norms,
     read_other_tables,
-    read_tables,
     read_vectors,
 )
 from serve_app.backends.reading import (
     checked_adapters,
     merge_adapter,
+    read_embedding_and_head,
     read_linear,
     read_table,
 )
@@ -132,7 +132,7 @@ class TorchWeights:
         }
 
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
-        weights = read_tables(self._context.checkpoint, graph)
+        weights = read_embedding_and_head(self._context.checkpoint, graph)
         embedding = self._load_table(weights[0])
         if not graph.head or (len(weights) == 1 and self._context.config.quantize == "none"):
             return embedding, embedding

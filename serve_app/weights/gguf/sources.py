@@ -57,11 +57,15 @@ def choose(place: str, names: Collection[str], quantization: str | None) -> str:
     raise SetupError(f"{place} has {problem}; name one of {choices}")
 
 
+def ollama_store() -> Path:
+    return Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama" / "models")
+
+
 def ollama_blob(source: str) -> Path:
     """The GGUF file of a model that Ollama has pulled on this machine."""
     if not (match := _OLLAMA_NAME.fullmatch(source.removeprefix(OLLAMA_PREFIX))):
         raise SetupError(f"{source!r} is not of the form ollama:NAME:TAG")
-    store = Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama" / "models")
+    store = ollama_store()
     parts = match[1].split("/")
     defaults = ["registry.ollama.ai", "library"][: 3 - len(parts)]
     manifest = store.expanduser().joinpath("manifests", *defaults, *parts, match[2] or "latest")
