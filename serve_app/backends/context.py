@@ -1,5 +1,6 @@
 """All that a runner, or its backend, is built from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from serve_app.engine.cache_spec import CacheSpec
@@ -8,6 +9,7 @@ from serve_app.errors import SetupError
 from serve_app.kernels.cpu.team import Team
 from serve_app.planning.machine import available_memory
 from serve_app.planning.memory import kv_block_count
+from serve_app.planning.windows import LayerBytes, share_with_windows
 from serve_app.types import ModelCard
 from serve_app.weights.checkpoint import Checkpoint
 from serve_app.weights.lora import Adapter
@@ -44,8 +46,8 @@ class LoadContext:
 
     def max_rows(self, spec: CacheSpec) -> int:
         """The most tokens in a step. An encoder's oldest text, or a picture, goes whole."""
-        picture = spec.images.joint_tokens if spec.images else 0
-        return self.max_step_tokens(spec) + (picture if spec.causal else self.card.max_context)
+        budget = self.max_step_tokens(spec)
+        return spec.longest_chunk(budget) if spec.causal else budget + self.card.max_context
 
     def host_block_count(self, block_bytes: int, context_blocks: int) -> int:
         """For a KV cache in main memory."""
@@ -56,12 +58,25 @@ class LoadContext:
         states = self._wanted_states + _EXTRA_STATES
         return spec.blocks_for(self.card.max_context) + states * blocks_per_state
 
-    def share_with_states(
+    def divide_cache(
+        self, spec: CacheSpec, blocks: int, blocks_per_state: int, layers: Sequence[LayerBytes]
+    ) -> tuple[CacheSpec, int]:
+        """Give recurrent or windowed layers their part of the memory of `blocks` of all layers.
+
+        Also returns how many blocks the other layers have.
+        """
+        most_blocks = self.max_cache_tokens // spec.block_size
+        if spec.state_layers:
+            spec, blocks = self._share_with_states(spec, blocks, blocks_per_state)
+        elif spec.causal:
+            sizes = self.card.max_context, self.config.max_batch, self.max_step_tokens(spec)
+            spec, blocks = share_with_windows(spec, min(blocks, most_blocks), layers, *sizes)
+        return spec, min(blocks, most_blocks)
+
+    def _share_with_states(
         self, spec: CacheSpec, blocks: int, blocks_per_state: int
     ) -> tuple[CacheSpec, int]:
-        """Recurrent states take up to half of the memory of `blocks`. Also returns those left."""
-        if not spec.state_layers:
-            return spec, blocks
+        """Recurrent states take up to half of the memory."""
         slots = min(self._wanted_states, blocks // 2 // blocks_per_state - _EXTRA_STATES)
         if slots < 2:
             raise SetupError("its cache has no room for one sequence's states; raise kv_cache_gb")

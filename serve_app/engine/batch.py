@@ -32,6 +32,7 @@ class Chunk:
     long_rope: bool = False  # its sequence has outgrown the cache's `short_context`
     pictures: Sequence[Picture] = ()  # all of its sequence
     state_slots: tuple[int, int] = NO_STATES  # the one to read, and the one to write
+    window_blocks: Sequence[int] = ()  # for windowed layers, if they have others than `blocks`
 
 
 class PictureRows(NamedTuple):
@@ -53,6 +54,7 @@ class Batch:
     logit_rows: Ints  # the rows that need logits, or that are pooled; ascending
     row_starts: Ints  # [sequences + 1]: each one's first row, and then the number of rows
     block_tables: Ints  # [sequences, blocks]
+    window_tables: Ints  # the same, for `CacheSpec.windowed` layers; valid only inside the window
     adapters: Ints  # [sequences]: an index into the runner's `adapter_names`, or NO_ADAPTER
     second_segments: Ints  # [sequences]: the position from which the token type is 1
     long_ropes: Ints  # [sequences]: 1 for those with `Chunk.long_rope`, else 0
@@ -85,6 +87,11 @@ class Batch:
             row_sequences += [index] * len(chunk.tokens)
             logit_rows += range(len(tokens) - chunk.num_logits, len(tokens))
             block_tables[index, : len(chunk.blocks)] = chunk.blocks
+        window_tables = block_tables
+        if any(chunk.window_blocks for chunk in chunks):
+            window_tables = np.zeros_like(block_tables)
+            for table, chunk in zip(window_tables, chunks, strict=True):
+                table[: len(chunk.window_blocks)] = chunk.window_blocks
         jobs = [chunk.job for chunk in chunks]
         adapters = [adapter_names.index(job.adapter) if job.adapter else NO_ADAPTER for job in jobs]
         return cls(
@@ -94,6 +101,7 @@ class Batch:
             logit_rows=_ints(logit_rows),
             row_starts=_ints([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
             block_tables=block_tables,
+            window_tables=window_tables,
             adapters=_ints(adapters),
             second_segments=_ints(
                 [j.inputs[0].second_segment if j.inputs else _NEVER for j in jobs]
@@ -152,10 +160,11 @@ class Batch:
         used = set(self.adapters.tolist()) - {NO_ADAPTER}
         return {adapter: np.flatnonzero(self.row_adapters == adapter) for adapter in used}
 
-    def slots(self, block_size: int) -> Ints:
+    def slots(self, block_size: int, windowed: bool = False) -> Ints:
         """Each row's place in a paged cache: block * block size + place in the block."""
         pages, places = np.divmod(self.positions, block_size)
-        slots: Ints = self.block_tables[self.row_sequences, pages] * block_size + places
+        tables = self.window_tables if windowed else self.block_tables
+        slots: Ints = tables[self.row_sequences, pages] * block_size + places
         return slots
 
     def runs(self, max_rows: int) -> Ints:

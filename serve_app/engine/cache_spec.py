@@ -53,6 +53,9 @@ class CacheSpec:
     state_layers: int = 0
     state_size: int = 0  # the float32 numbers of one layer
     state_slots: int = 0  # how many states the backend has room for
+    # Layers that see no further than `window` have blocks of their own; see `windows.WindowPool`.
+    window: int = 0
+    window_blocks: int = 0  # one more follows them, which takes what probes and padding write
 
     @classmethod
     def of_encoder(cls, shape: AttentionShape) -> Self:
@@ -82,6 +85,16 @@ class CacheSpec:
         """Each layer's."""
         by_layer = {layer: group.shape for group in self.groups for layer in group.layers}
         return [by_layer[layer] for layer in sorted(by_layer)]
+
+    @property
+    def windowed(self) -> list[bool]:
+        """For each layer, whether it keeps its keys and values in the window blocks."""
+        inside = {layer for g in self.groups if g.window <= self.window for layer in g.layers}
+        return [layer in inside for layer in range(self.layer_count)]
+
+    def longest_chunk(self, max_step_tokens: int) -> int:
+        """A picture goes whole, even beyond a step's budget."""
+        return max_step_tokens + (self.images.joint_tokens if self.images else 0)
 
     def blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)

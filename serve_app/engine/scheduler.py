@@ -15,6 +15,7 @@ from serve_app.engine.block_pool import BlockPool
 from serve_app.engine.runner import Runner
 from serve_app.engine.sequence import Sequence
 from serve_app.engine.states import StatePool
+from serve_app.engine.windows import WindowPool
 
 Schedule: TypeAlias = dict[Sequence, Chunk]
 
@@ -27,16 +28,18 @@ class Scheduler:
     """The waiting and running sequences of one runner, and the KV blocks that they hold."""
 
     def __init__(self, runner: Runner, max_batch: int) -> None:
+        spec = runner.cache_spec
         self.pool = BlockPool(runner.block_count)
-        self.block_size = runner.cache_spec.block_size
-        self.states = StatePool(runner.cache_spec) if runner.cache_spec.state_layers else None
+        self.block_size = spec.block_size
+        self.states = StatePool(spec) if spec.state_layers else None
+        self.windows = WindowPool(spec, runner.max_step_tokens) if spec.window else None
         self.max_batch = min(max_batch, self.states.max_sequences) if self.states else max_batch
         self.max_context = min(runner.max_context, runner.block_count * self.block_size)
         self.waiting: list[Sequence] = []  # both are oldest first
         self.running: list[Sequence] = []
         self._runner = runner
-        self._reuses_prefixes = runner.cache_spec.can_reuse_prefix
-        self._short_context = runner.cache_spec.short_context
+        self._reuses_prefixes = spec.can_reuse_prefix
+        self._short_context = spec.short_context
         self._ids = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -69,7 +72,10 @@ class Scheduler:
         if self._short_context and not sequence.long_rope:
             count = min(count, self._short_context - len(sequence.tokens))
         self._grow(sequence, len(sequence.tokens) + count)
-        return min(count, len(sequence.blocks) * self.block_size - len(sequence.tokens))
+        blocks = len(sequence.blocks)
+        if self.windows:
+            blocks = min(blocks, len(sequence.window_blocks))
+        return min(count, blocks * self.block_size - len(sequence.tokens))
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Record that `count` more tokens are in the cache, and publish the blocks they filled."""
@@ -80,10 +86,14 @@ class Scheduler:
                 self.pool.publish(sequence.blocks[index], sequence.digest(index, self.block_size))
         if self.states:
             self.states.advance(sequence)
+        if self.windows:
+            self.windows.advance(sequence, count)
 
     def remove(self, sequence: Sequence) -> None:
         if self.states:
             self.states.remove(sequence)
+        if self.windows:
+            self.windows.remove(sequence)
         if sequence in self.running:
             self.running.remove(sequence)
             self._runner.release(sequence.id)
@@ -190,10 +200,14 @@ class Scheduler:
         size = self.block_size
         digests = (sequence.digest(index, size) for index in range(self._reusable_blocks(sequence)))
         cached = list(itertools.takewhile(self.pool.is_published, digests))
-        prefix = self.states.reusable(cached) if self.states else cached
+        partial_pool = self.states or self.windows  # no family has both
+        prefix = partial_pool.reusable(cached) if partial_pool else cached
         # Blocks for the whole prompt, so that no prefill is begun only to be preempted.
         allocation = self.pool.acquire(ceil_div(len(sequence.tokens), size), prefix)
         if allocation is None:
+            return False
+        if self.windows and not self.windows.admit(sequence, prefix):
+            self.pool.release(allocation.blocks)
             return False
         if self.states:
             self.states.admit(sequence, prefix, len(cached))
@@ -219,12 +233,12 @@ class Scheduler:
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """Give it blocks for `length` tokens, if that many are free."""
         missing = ceil_div(length, self.block_size) - len(sequence.blocks)
-        if missing <= 0:
-            return True
-        allocation = self.pool.acquire(missing)
-        if allocation:
+        if missing > 0:
+            allocation = self.pool.acquire(missing)
+            if not allocation:
+                return False
             sequence.blocks += allocation.blocks
-        return allocation is not None
+        return not self.windows or self.windows.grow(sequence, length)
 
     def _longest_chunk(self, sequence: Sequence) -> int:
         count = self.states.longest_chunk(sequence) if self.states else sequence.num_pending_tokens
@@ -246,6 +260,7 @@ class Scheduler:
             long_rope=sequence.long_rope,
             pictures=sequence.pictures,
             state_slots=self.states.slots(sequence) if self.states else NO_STATES,
+            window_blocks=sequence.window_blocks,
         )
 
 

@@ -1,5 +1,7 @@
 """Telling a bad request from a bad model: a job that any working model can compute."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from serve_app.engine.batch import Batch, Chunk
@@ -18,8 +20,8 @@ class ModelFailedError(Exception):
 
 def run_self_test(runner: Runner, block: int) -> None:
     """Prefill and decode in a spare block. A GPU takes a different path for each."""
-    prefill = Chunk(_JOB.prompt, 0, [block], 1, _JOB, _SEQUENCE_ID)
-    decode = Chunk([0], len(_JOB.prompt), [block], 1, _JOB, _SEQUENCE_ID)
+    prefill = _first_chunk(runner, block)
+    decode = replace(prefill, tokens=[0], start=len(_JOB.prompt))
     try:
         for chunk in (prefill, decode):
             row = SampleRow(0, Sequence(_JOB, runner.max_context))
@@ -31,6 +33,12 @@ def run_self_test(runner: Runner, block: int) -> None:
 
 
 def run_pooling_self_test(runner: Runner, block: int) -> None:
-    chunk = Chunk(_JOB.prompt, 0, [block], 1, _JOB, _SEQUENCE_ID)
+    chunk = _first_chunk(runner, block)
     if not np.isfinite(runner.forward(Batch.pack([chunk]))).all():
         raise ArithmeticError("its hidden states are not finite")
+
+
+def _first_chunk(runner: Runner, block: int) -> Chunk:
+    spec = runner.cache_spec
+    spare = [spec.window_blocks] if spec.window else []
+    return Chunk(_JOB.prompt, 0, [block], 1, _JOB, _SEQUENCE_ID, window_blocks=spare)

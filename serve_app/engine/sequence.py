@@ -27,6 +27,7 @@ class Sequence:
         self.max_length = min(max_context, wanted_length)
         self.stop_tokens = frozenset(job.sampling.stop_token_ids)
         self.blocks: list[int] = []
+        self.window_blocks: list[int] = []  # see `windows.WindowPool`
         self.num_computed_tokens = 0  # those whose keys and values are in `blocks`
         self.num_prefix_tokens = 0  # found in the prefix cache, while waiting or when last admitted
         self.num_cached_tokens: int | None = None  # of the prompt, when first admitted

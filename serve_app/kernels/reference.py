@@ -34,6 +34,9 @@ class Layout(NamedTuple):
     runs: Tensor  # [runs, 2]: the first token and the count of a few tokens of one sequence
     run_tokens: int  # no run is longer
     spans: list[tuple[int, int]]  # each sequence's first position and token count, for the host
+    # Only for a cache with window blocks: what its windowed layers take for `slots` and `tables`.
+    window_slots: Tensor | None = None
+    window_tables: Tensor | None = None
     # Only for an encoder, whose tokens see later ones too:
     lengths: Tensor | None = None  # [sequences]
     token_types: Tensor | None = None  # [tokens]
@@ -83,12 +86,16 @@ def attend(
     parts = torch.split(query, [count for _, count in layout.spans])
     for table, (start, count), queries in zip(layout.tables, layout.spans, parts, strict=True):
         end = start + count
-        blocks = table[: ceil_div(end, cache.shape[2])]
-        keys, values = cache[:, blocks].flatten(1, 2)[:, :end].transpose(1, 2)
-        positions = torch.arange(end, device=query.device)
-        ends = positions[start:] + 1 if layout.ends is None else layout.ends[first : first + count]
+        size = cache.shape[2]
+        # Blocks before the window may have gone to another sequence.
+        oldest = max(0, start + 1 - window) // size * size
+        blocks = table[oldest // size : ceil_div(end, size)]
+        keys, values = cache[:, blocks].flatten(1, 2)[:, : end - oldest].transpose(1, 2)
+        positions = torch.arange(oldest, end, device=query.device)
+        own = positions[start - oldest :]
+        ends = own + 1 if layout.ends is None else layout.ends[first : first + count]
         first += count
-        is_near = positions[start:, None] - positions < window
+        is_near = own[:, None] - positions < window
         visible = (positions < ends[:, None]) & is_near if layout.lengths is None else None
         operands = queries.transpose(0, 1), keys, values, visible
         if cap or sinks is not None:

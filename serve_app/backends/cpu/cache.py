@@ -14,6 +14,7 @@ from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.matrix import padded
 from serve_app.kernels.cpu.memory import lazy_zeros
 from serve_app.kernels.cpu.paged import LAYER, Cache, Step
+from serve_app.planning.windows import LayerBytes
 
 _RUN_ROWS = 24  # query rows that share one pass over a head's keys and values
 
@@ -27,19 +28,21 @@ class CpuCache:
         block_bytes = spec.block_bytes(dtype.itemsize, head_alignment=BLOCK)
         per_state = ceil_div(4 * spec.state_layers * spec.state_size, block_bytes)
         affordable = context.host_block_count(block_bytes, context.context_blocks(spec, per_state))
-        self.spec, affordable = context.share_with_states(spec, affordable, per_state)
-        self.block_count = min(affordable, context.max_cache_tokens // PAGE)
+        sizes = [LayerBytes("cpu", each.kv_heads * padded(each.head_dim)) for each in spec.shapes]
+        self.spec, self.block_count = context.divide_cache(spec, affordable, per_state, sizes)
         group = max(shape.group for shape in spec.shapes)
         head_dim = max(shape.head_dim for shape in spec.shapes)
         self._run_tokens = max(1, _RUN_ROWS // group)
         threads = context.team.size
         run_rows = self._run_tokens * group
         positions = max(64, context.card.max_context)
-        layers, block_numbers = _lay_out_block(spec)
+        layers, block_numbers = _lay_out_blocks(self.spec)
+        pools = zip((self.block_count, self.spec.window_blocks + 1), block_numbers, strict=True)
+        blocks, window_blocks = (lazy_zeros(shape, dtype, huge_pages=True) for shape in pools)
         states = self.spec.state_slots + 2, spec.state_layers, spec.state_size
         self.arrays = Cache(
             layers=layers,
-            blocks=lazy_zeros((self.block_count, block_numbers), dtype, huge_pages=True),
+            blocks=(blocks, window_blocks),
             states=lazy_zeros(states, np.float32, huge_pages=True),
             queries=lazy_zeros((threads, run_rows, padded(head_dim)), np.float32),
             scores=lazy_zeros((threads, run_rows, spaced(positions)), np.float32),
@@ -52,7 +55,7 @@ class CpuCache:
             positions=batch.positions,
             ends=np.array([batch.positions + 1, batch.ends]),
             sequences=batch.row_sequences,
-            tables=batch.block_tables,
+            tables=(batch.block_tables, batch.window_tables),
             runs=batch.runs(self._run_tokens),
             logit_rows=batch.logit_rows,
             row_starts=batch.row_starts,
@@ -67,14 +70,14 @@ def spaced(size: int) -> int:
     return padded(size) + 16
 
 
-def _lay_out_block(spec: CacheSpec) -> tuple[NDArray[np.void], int]:
-    """Where each layer is in a block, and the numbers from one block to the next."""
+def _lay_out_blocks(spec: CacheSpec) -> tuple[NDArray[np.void], list[int]]:
+    """Where each layer is in a block; and for each pool, the numbers from a block to the next."""
     layers = []
-    numbers = 0
-    for shape in spec.shapes:
+    numbers = [0, 0]
+    for shape, pool in zip(spec.shapes, spec.windowed, strict=True):
         page = PAGE * padded(shape.head_dim)
-        layers.append((*shape, numbers, page))
-        numbers += 2 * shape.kv_heads * page
+        layers.append((*shape, pool, numbers[pool], page))
+        numbers[pool] += 2 * shape.kv_heads * page
     # An odd number of heads, or one head's pages would share a few cache sets.
     head = 2 * math.gcd(*(page for *_, page in layers))
-    return np.array(layers, LAYER), (numbers // head | 1) * head
+    return np.array(layers, LAYER), [(count // head | 1) * head for count in numbers]

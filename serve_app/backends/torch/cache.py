@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import AttentionShape, CacheSpec
 from serve_app.kernels import reference
 from serve_app.kernels.reference import Layout, StateGroup
+from serve_app.planning.windows import LayerBytes
 
 _RUN_ROWS = 64  # query rows that share one pass over a head's keys and values
 _RUN_NUMBERS = 64 * 128  # of those rows together, which a GPU keeps in its registers
@@ -40,14 +41,22 @@ class TorchCache:
         self.kernels: Any = reference  # or `kernels.cuda`, once it has been checked
         self.block_count = 0
         self.layers: list[Tensor] = []
+        self.windowed: list[bool] = []  # of each layer
         self._state_devices = state_devices
         self.states: list[Tensor] = []  # each recurrent layer's: [slots, numbers]
 
     @property
-    def block_bytes(self) -> Counter[torch.device]:
-        sizes: Counter[torch.device] = Counter()
-        for device, shape in zip(self.devices, self.spec.shapes, strict=True):
-            sizes[device] += math.prod(self._layer_shape(shape, 1)) * self.dtype.itemsize
+    def layer_bytes(self) -> list[LayerBytes]:
+        return [
+            LayerBytes(device, math.prod(self._layer_shape(shape, 1)) * self.dtype.itemsize)
+            for device, shape in zip(self.devices, self.spec.shapes, strict=True)
+        ]
+
+    @property
+    def block_bytes(self) -> Counter[Hashable]:
+        sizes: Counter[Hashable] = Counter()
+        for device, size in self.layer_bytes:
+            sizes[device] += size
         return sizes
 
     @property
@@ -67,12 +76,15 @@ class TorchCache:
         self.states = []
         state_shape = self.spec.state_slots + 2, self.spec.state_size
         self.states = [torch.zeros(state_shape, device=device) for device in self._state_devices]
-        kinds = list(zip(self.devices, self.spec.shapes, strict=True))
+        self.windowed = self.spec.windowed
+        kinds = list(zip(self.devices, self.spec.shapes, self.windowed, strict=True))
         # One allocation for all layers of a kind, since the allocator rounds each one up.
         stacks = {}
-        for (device, shape), layers in Counter(kinds).items():
-            size = layers, *self._layer_shape(shape, block_count + 1)
-            stacks[device, shape] = iter(torch.zeros(size, dtype=self.dtype, device=device))
+        for kind, layers in Counter(kinds).items():
+            device, shape, windowed = kind
+            blocks = self.spec.window_blocks if windowed else block_count
+            size = layers, *self._layer_shape(shape, blocks + 1)
+            stacks[kind] = iter(torch.zeros(size, dtype=self.dtype, device=device))
         self.layers = [next(stacks[kind]) for kind in kinds]
 
     def _layer_shape(self, shape: AttentionShape, blocks: int) -> tuple[int, ...]:
@@ -95,7 +107,7 @@ class PagedAttention:
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
         blocks = self._blocks(layer)
-        self._cache.kernels.write_kv(blocks, key, value, self.layout)
+        self._cache.kernels.write_kv(blocks, key, value, self._layout_of(layer))
 
     def read(
         self,
@@ -108,12 +120,20 @@ class PagedAttention:
         sees_ahead: bool = True,
     ) -> Tensor:
         blocks = self._blocks(layer)
-        layout = self.layout if sees_ahead else self.layout._replace(ends=None)
+        layout = self._layout_of(layer)
+        layout = layout if sees_ahead else layout._replace(ends=None)
         moved = query.to(blocks.device, blocks.dtype)  # a later layer may read this one's cache
         result: Tensor = self._cache.kernels.attend(
             moved, blocks, layout, scale, window, cap, sinks
         )
         return result.to(query.device)
+
+    def _layout_of(self, layer: int) -> Layout:
+        layout = self.layout
+        if not self._cache.windowed[layer]:
+            return layout
+        assert layout.window_slots is not None and layout.window_tables is not None
+        return layout._replace(slots=layout.window_slots, tables=layout.window_tables)
 
     def _blocks(self, layer: int) -> Tensor:
         blocks = self._cache.layers[layer]
@@ -135,6 +155,11 @@ def lay_out(batch: Batch, spec: CacheSpec, device: torch.device) -> Layout:
         run_tokens=run_tokens,
         spans=spans,
     )
+    if spec.window:
+        layout = layout._replace(
+            window_slots=upload(batch.slots(spec.block_size, windowed=True), np.int32, device),
+            window_tables=upload(batch.window_tables, np.int32, device),
+        )
     if spec.short_context:
         long_ropes = upload(batch.long_ropes[batch.row_sequences], np.int32, device)
         layout = layout._replace(long_ropes=long_ropes)

@@ -62,14 +62,14 @@ class Executor:
         """
         if self._devices.has_triton:
             self.cache.kernels = self._attention_kernels(context.card.vocabulary)
-        most_blocks = context.max_cache_tokens // self.cache.spec.block_size
-        self.cache.spec, blocks = context.share_with_states(
-            self.cache.spec, self._count_blocks(context), self.cache.blocks_per_state
+        cache = self.cache
+        cache.spec, blocks = context.divide_cache(
+            cache.spec, self._count_blocks(context), cache.blocks_per_state, cache.layer_bytes
         )
-        self.cache.resize(min(blocks, most_blocks))
+        cache.resize(blocks)
         # The reference reads lengths on the host, and a graph is captured on one device.
         can_capture = self.cache.kernels is not reference and len(self._devices.all) == 1
-        if can_capture and context.generates and is_static:
+        if can_capture and context.generates and is_static and not cache.spec.window:
             with or_the_reference("CUDA graphs"):
                 self.graphs = self._checked_graphs(context)
 

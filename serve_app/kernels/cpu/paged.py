@@ -14,7 +14,9 @@ Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
 # In a block, a layer has a key page and a value page for each KV head, from its `first` number on.
-LAYER = np.dtype([(name, np.int64) for name in ("heads", "kv_heads", "head_dim", "first", "page")])
+# Its `pool` is 1 if it is windowed, and else 0.
+_LAYER_FIELDS = "heads", "kv_heads", "head_dim", "pool", "first", "page"
+LAYER = np.dtype([(name, np.int64) for name in _LAYER_FIELDS])
 
 
 class Step(NamedTuple):
@@ -23,7 +25,7 @@ class Step(NamedTuple):
     positions: Ints  # [rows]
     ends: Ints  # [2, rows]: each sees the positions before its end: causally, and in a picture
     sequences: Ints  # [rows], an index into `tables`
-    tables: Ints  # [sequences, blocks]
+    tables: tuple[Ints, Ints]  # by pool: [sequences, blocks]
     runs: Ints  # [runs, 2]: first row and row count of neighbouring tokens that attend together
     logit_rows: Ints
     row_starts: Ints  # [sequences + 1]
@@ -36,7 +38,7 @@ class Cache(NamedTuple):
     """The KV cache, and the scratch that attending to it needs."""
 
     layers: NDArray[np.void]  # of type `LAYER`
-    blocks: NDArray[Any]  # [blocks, numbers]
+    blocks: tuple[NDArray[Any], NDArray[Any]]  # by pool: [blocks, numbers]
     states: Floats  # [slots, recurrent layers, numbers]
     queries: Floats  # scratch [threads, rows of a run * group, padded head_dim]
     scores: Floats  # scratch [threads, rows of a run * group, context]
@@ -74,7 +76,7 @@ def write(
 ) -> None:
     page, slot = divmod(step.positions[row], PAGE)
     shape = cache.layers[layer]
-    block = cache.blocks[step.tables[step.sequences[row], page]]
+    block = cache.blocks[shape.pool][step.tables[shape.pool][step.sequences[row], page]]
     size = shape.head_dim
     narrowed = cache.narrowed[worker[THREAD]]
     for head in range(shape.kv_heads):
@@ -104,6 +106,8 @@ def attend(
     all_ends = step.ends[1 if sees_ahead else 0]
     scores = cache.scores[worker[THREAD]]
     group = shape.heads // kv_heads
+    tables = step.tables[shape.pool]
+    blocks = cache.blocks[shape.pool]
     while claim(worker, kv_heads * len(step.runs)):
         for item in range(worker[START], worker[STOP]):
             head, run = divmod(item, len(step.runs))
@@ -113,10 +117,10 @@ def attend(
                 query = values[first + i // group][columns[0] + (head * group + i % group) * size :]
                 rowwise.scaled_copy(query, scale, size, queries[i])
             ends = all_ends[first:][: step.runs[run, 1]]
-            table = step.tables[step.sequences[first]][: (ends[-1] - 1) // PAGE + 1]
+            table = tables[step.sequences[first]][: (ends[-1] - 1) // PAGE + 1]
             keys = shape.first + 2 * head * shape.page
             starts = cache.starts[worker[THREAD]]
-            pages = attention.locate(cache.blocks, table, keys, shape.page, starts)
+            pages = attention.locate(blocks, table, keys, shape.page, starts)
             position = step.positions[first]
             own_sinks = sinks[head * group :]
             attention.attend(

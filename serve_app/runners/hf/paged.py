@@ -97,6 +97,7 @@ class PagedRunner(TransformersRunner):
         self.cache_spec = survey.cache_spec(self.config, self.max_context)
         if self.device == "cpu":
             self._cpu_cache = CpuCache(self.cache_spec, self.context)
+            self.cache_spec = self._cpu_cache.spec
             self.block_count = self._cpu_cache.block_count
             if self.block_count < PROBE_BLOCKS:
                 raise SetupError("kv_cache_gb leaves room for only one block")
@@ -106,4 +107,5 @@ class PagedRunner(TransformersRunner):
         recording.compare(self.forward, tolerance=1e-3 if self.is_exact else 3e-2)
         if self.executor:
             self.executor.prepare(self.context)
+            self.cache_spec = self.executor.cache.spec
             self.block_count = self.executor.cache.block_count
