@@ -95,14 +95,17 @@ class ModelConfig(Section):
     adapters: dict[str, str] = {}
     image_hosts: list[Annotated[str, AnyCase]] = []
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
-    quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] = "none"
+    quantize: Annotated[Literal["none", "int8", "int4", "fp8"], AnyCase] = "none"
     gpu: Annotated[NonNegativeFloat | None, Auto] = None
     gpu_split: Annotated[Annotated[list[PositiveFloat], Field(min_length=2)] | None, Auto] = None
+    tensor_parallel: bool = False
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"
     cpus: Annotated[NonNegativeFloat | None, Auto] = None
     threads: Annotated[PositiveInt | None, Auto] = None
     max_context: Annotated[Annotated[int, Field(ge=2)] | None, Auto] = None
     kv_cache_gb: Annotated[PositiveFloat | None, Auto] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], AnyCase] = "auto"
+    allow_slow_attention: bool = False
     max_batch: PositiveInt = 32
     max_queue: int = Field(default=256, ge=0)
     speculate: bool = True
@@ -123,6 +126,10 @@ class ModelConfig(Section):
         if self.gpu_split and self.gpu != len(self.gpu_split):
             count = len(self.gpu_split)
             raise ValueError(f"gpu_split has {count} budgets, so it needs 'gpu: {count}'")
+        if self.tensor_parallel and self.gpu_share < 2:
+            raise ValueError("tensor_parallel needs 'gpu: 2' or more")
+        if self.tensor_parallel and self.gpu_split:
+            raise ValueError("tensor_parallel gives each GPU an equal part; leave 'gpu_split' out")
         if self.gpu and self.device == "mps":
             raise ValueError("'device: mps' reserves no GPU from Ray; leave 'gpu' out")
         if self.gpu == 0 and self.device == "cuda":

@@ -25,10 +25,13 @@ class EngineConfig:
     device: str = "cpu"  # cpu, cuda or mps
     gpu_share: float = 0.0
     gpu_split: Sequence[float] | None = None
+    tensor_parallel: bool = False
     cpus: float | None = None
     threads: int | None = None
     max_context: int | None = None
     kv_cache_gb: float | None = None
+    kv_cache_dtype: str = "auto"  # or fp8
+    allow_slow_attention: bool = False
     max_batch: int = 32
     speculate: bool = True
     draft: str | None = None
@@ -39,7 +42,14 @@ class EngineConfig:
     default_prompt: str | None = None
 
     @property
+    def rank_count(self) -> int:
+        """The processes that share each layer."""
+        return int(self.gpu_share) if self.tensor_parallel else 1
+
+    @property
     def max_step_tokens(self) -> int:
         """The most in a step. Beside running streams, a long prompt gets fewer."""
-        least = 1024 if self.device == "cuda" else 256
+        least = 256
+        if self.device == "cuda":  # a card that holds a large batch has the memory for a large step
+            least = 2048 if self.max_batch >= 128 else 1024
         return max(least, 2 * self.max_batch)

@@ -1,6 +1,7 @@
 """A family on torch."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class TorchBackend:
         self._generates = context.generates
         self._family = family
         self.devices = devices.open_devices(context.config)
+        self.fast_paths = self.devices.fast_paths
+        self.lost: Future[BaseException] = Future()  # set when another rank has gone
         dtype = self.devices.compute_type(context.config, stated_dtype(context.checkpoint.config))
         self.weights = TorchWeights(graph, context, self.devices, dtype)
         if self.devices.has_triton:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from serve_app.backends.torch.ranks import Ranks
 from serve_app.engine.config import EngineConfig
+from serve_app.engine.fast_paths import FastPaths
 from serve_app.errors import SetupError
 from serve_app.planning.gpu_memory import allocator_limit, place_layers
 
@@ -19,6 +22,13 @@ class Devices:
     share: float
     has_bfloat16: bool
     has_triton: bool  # and graphs
+    has_float8 = False  # products and conversions of FP8
+    ranks = Ranks()
+
+    @cached_property
+    def fast_paths(self) -> FastPaths:
+        """What the checks at load have found on these devices."""
+        return FastPaths()
 
     @property
     def limits(self) -> list[int]:
@@ -84,6 +94,7 @@ class CudaGpus(Devices):
         cards = [torch.cuda.get_device_properties(device) for device in self.all]
         self.totals = [card.total_memory for card in cards]
         self.has_bfloat16 = all(card.major >= 8 for card in cards)
+        self.has_float8 = all((card.major, card.minor) >= (8, 9) for card in cards)
         for device, limit, total in zip(self.all, self.limits, self.totals, strict=True):
             torch.cuda.set_per_process_memory_fraction(limit / total, device)
         self._recorder: tuple[Any, Any] | None = None

@@ -46,6 +46,8 @@ class TorchWeights:
     ) -> None:
         self._context = context
         self._dtype = dtype
+        self.ranks = devices.ranks
+        self.row_split: set[Linear | Experts] = set()  # each rank has a part of their sum
         self._packer = Packer(context)
         checkpoint = context.checkpoint
         adapters = checked_adapters(context, graph)
