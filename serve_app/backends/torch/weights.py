@@ -1,7 +1,5 @@
 """Loading a family's weights, and its adapters, onto torch devices."""
 
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -27,6 +25,7 @@ from serve_app.backends.reading import (
 )
 from serve_app.backends.torch.devices import Devices
 from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
+from serve_app.backends.torch.placement import layer_of, place_layers
 from serve_app.errors import SetupError
 from serve_app.models.graph import Graph, Op
 from serve_app.models.ops import Attention, Embedding, Experts, GatedDelta, Linear, Norm
@@ -38,7 +37,8 @@ from serve_app.weights.lora import Adapter
 class TorchWeights:
     """The weights of each op, each on the device of its layer.
 
-    The embedding, the head and all else outside the layers are on the first device.
+    The embedding, the head and all else outside the layers are on the first device. Each
+    module goes to its device as soon as it is read, so the host never holds the whole model.
     """
 
     def __init__(
@@ -51,25 +51,15 @@ class TorchWeights:
         self._packer = Packer(context)
         checkpoint = context.checkpoint
         adapters = checked_adapters(context, graph)
+        self._home = devices.all[0]
+        self.layer_devices = place_layers(graph, context, devices, dtype)
+        self.op_devices = self._place_ops(graph)
         self.embedding, self.head = self._load_tables(graph)
         # A linear op has one module, or else one for each of the checkpoint's.
         self.linears = {linear: self._load_linear(linear) for linear in graph.ops(Linear)}
         # So have an expert's gate and up, which its down follows.
         self.experts = {op: self._load_experts(op) for op in graph.ops(Experts)}
-        self._layer_modules: dict[Linear | Experts, nn.ModuleList] = {}
-        self._layer_modules.update(self.linears.items())
-        self._layer_modules.update(self.experts.items())
-
-        self._other_tables = [self._load_table(w) for w in read_other_tables(checkpoint, graph)]
-
-        self._home = devices.all[0]
-        self.layer_devices = self._place_layers(devices)
-        self.op_devices = self._place_ops(graph)
-        self.embedding.to(self._home)
-        self.head.to(self._home)
-        for op, modules in self._layer_modules.items():
-            modules.to(self.device_of(op.name))
-        token_tables = self.embedding, *(table.to(self._home) for table in self._other_tables)
+        token_tables = self.embedding, *map(self._load_table, read_other_tables(checkpoint, graph))
         self.first_table = graph.embedding
         self.tables: dict[Embedding, Tensor] = {
             table: module.weight
@@ -94,10 +84,11 @@ class TorchWeights:
 
     @property
     def modules(self) -> nn.Module:
-        return nn.ModuleList([self.embedding, self.head, *self._layer_modules.values()])
+        layers = [*self.linears.values(), *self.experts.values()]
+        return nn.ModuleList([self.embedding, self.head, *layers])
 
     def device_of(self, name: str) -> torch.device:
-        layer = _layer_of(name)
+        layer = layer_of(name)
         return self._home if layer is None else self.layer_devices[layer]
 
     def _place_ops(self, graph: Graph) -> dict[Op, torch.device]:
@@ -138,51 +129,48 @@ class TorchWeights:
         embedding = self._load_table(weights[0])
         if not graph.head or (len(weights) == 1 and self._context.config.quantize == "none"):
             return embedding, embedding
-        return embedding, self._load(weights[-1:], is_table=True)
+        return embedding, self._load(weights[-1:], self._home, is_table=True)
 
     def _load_table(self, weight: LinearWeight) -> DenseLinear:
         """Looking a token up takes floats, so an embedding is never quantized."""
         if not isinstance(weight, Dense):
             raise SetupError("its embedding is quantized, which only a CPU can read")
-        return self._load_floats([weight])
+        return self._load_floats([weight], self._home)
 
     def _load_linear(self, linear: Linear) -> nn.ModuleList:
         own_stacks = stacks(read_linear(self._context.checkpoint, linear))
-        return nn.ModuleList(self._load(s, keeps_floats=linear.keeps_floats) for s in own_stacks)
+        device = self.device_of(linear.name)
+        return nn.ModuleList(
+            self._load(stack, device, keeps_floats=linear.keeps_floats) for stack in own_stacks
+        )
 
     def _load_experts(self, op: Experts) -> nn.ModuleList:
         experts = read_expert_stacks(self._context.checkpoint, op)
-        return nn.ModuleList(nn.ModuleList(map(self._load, expert)) for expert in experts)
+        device = self.device_of(op.name)
+        return nn.ModuleList(
+            nn.ModuleList(self._load(stack, device) for stack in expert) for expert in experts
+        )
 
     def _load(
-        self, stack: Sequence[LinearWeight], is_table: bool = False, keeps_floats: bool = False
+        self,
+        stack: Sequence[LinearWeight],
+        device: torch.device,
+        is_table: bool = False,
+        keeps_floats: bool = False,
     ) -> nn.Module:
         floats = [weight for weight in stack if isinstance(weight, Dense)]
         if floats and (keeps_floats or self._context.config.quantize == "none"):
-            return self._load_floats(floats)
+            return self._load_floats(floats, device)
         widths = [weight.outputs for weight in stack]
         matrix = self._packer.pack(stack, is_table)
-        return QuantizedLinear(matrix, widths, stack[0].inputs, self._dtype)
+        return QuantizedLinear(matrix, widths, stack[0].inputs, self._dtype).to(device)
 
-    def _load_floats(self, stack: Sequence[Dense]) -> DenseLinear:
+    def _load_floats(self, stack: Sequence[Dense], device: torch.device) -> DenseLinear:
         # A CPU computes in float32, but `dtype` rounds the weights there too.
         asked = self._context.config.dtype
         rounded = self._dtype if asked == "auto" else getattr(torch, asked)
-        return DenseLinear(stack, rounded).to(self._dtype)
-
-    def _place_layers(self, devices: Devices) -> list[torch.device]:
-        sizes: dict[int | None, int] = defaultdict(int)
-        sizes[None] = buffer_bytes(nn.ModuleList([self.embedding, self.head, *self._other_tables]))
-        for op, modules in self._layer_modules.items():
-            sizes[_layer_of(op.name)] += buffer_bytes(modules)
-        rest = sizes.pop(None)
-        return devices.place(list(sizes.values()), rest, self._context.config.gpu_split)
+        return DenseLinear(stack, rounded).to(device, self._dtype)
 
 
 def buffer_bytes(module: nn.Module) -> int:
     return sum(buffer.nbytes for buffer in module.buffers())
-
-
-def _layer_of(name: str) -> int | None:
-    number = re.search(r"\.(\d+)\.", name)
-    return int(number[1]) if number else None
