@@ -15,6 +15,7 @@ from serve_app.types import Job
 Ints = NDArray[np.int32]
 
 NO_ADAPTER = -1
+NOT_ADMITTED = -1
 NO_STATES = EMPTY_STATE, SPARE_STATE
 _NEVER = 2**30
 
@@ -48,13 +49,16 @@ class PictureRows(NamedTuple):
 class Batch:
     """A step's chunks, packed end to end into arrays. Each token is a row."""
 
-    tokens: Ints  # [rows]
+    tokens: Ints  # [rows]; ~i stands for `sampled[i]`, which the host has not read yet
     positions: Ints  # [rows]
     row_sequences: Ints  # [rows]: each one's index in the arrays below
     logit_rows: Ints  # the rows that need logits, or that are pooled; ascending
     row_starts: Ints  # [sequences + 1]: each one's first row, and then the number of rows
     block_tables: Ints  # [sequences, blocks]
     window_tables: Ints  # the same, for `CacheSpec.windowed` layers; valid only inside the window
+    # A backend that keeps tables from step to step needs only their new entries:
+    table_rows: Ints  # [sequences]: a number below `max_batch` that each one keeps while it runs
+    admissions: NDArray[np.int64]  # [sequences]: the same while its table only grows; NOT_ADMITTED
     adapters: Ints  # [sequences]: an index into the runner's `adapter_names`, or NO_ADAPTER
     second_segments: Ints  # [sequences]: the position from which the token type is 1
     long_ropes: Ints  # [sequences]: 1 for those with `Chunk.long_rope`, else 0
@@ -66,6 +70,7 @@ class Batch:
     prompt_lengths: Ints  # [sequences]
     media: Sequence[Mapping[str, NDArray[Any]]]  # [sequences]: a processor's arrays for images
     image_vectors: NDArray[np.float32] | None = None  # for `image_rows`; the vision tower adds them
+    sampled: Any = None  # the tokens of the step before, on the device that sampled them
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk], adapter_names: Sequence[str] = ()) -> Self:
@@ -102,6 +107,8 @@ class Batch:
             row_starts=_ints([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
             block_tables=block_tables,
             window_tables=window_tables,
+            table_rows=np.arange(len(chunks), dtype=np.int32),
+            admissions=np.full(len(chunks), NOT_ADMITTED, np.int64),
             adapters=_ints(adapters),
             second_segments=_ints(
                 [j.inputs[0].second_segment if j.inputs else _NEVER for j in jobs]
@@ -175,6 +182,13 @@ class Batch:
             for first in rows[::max_rows]
         ]
         return np.array(runs, np.int32)
+
+
+def ranges(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """Ranges laid end to end: for each of their numbers, which range it is in, and the number."""
+    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    shifts = starts + counts - counts.cumsum(dtype=np.int32)
+    return owners, np.arange(len(owners), dtype=np.int32) + shifts[owners]
 
 
 def _ints(values: list[int]) -> Ints:

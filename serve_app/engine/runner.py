@@ -1,10 +1,12 @@
 """What the engine asks of a model."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import CacheSpec
+from serve_app.engine.fast_paths import FastPaths
 from serve_app.engine.pooler import Pooler
 from serve_app.engine.sampling import Sampler
 
@@ -21,6 +23,9 @@ class Runner(Protocol):
     block_count: int
     max_context: int
     max_step_tokens: int
+    fast_paths: FastPaths
+    lost: Future[BaseException]  # set if it can compute no more, though no step may have shown that
+    can_overlap: bool  # `forward` does not wait for the device, and takes `Batch.sampled`
 
     def forward(self, batch: Batch) -> Any:
         """Cache the batch's keys and values, and return float32 [logit rows, vocabulary].

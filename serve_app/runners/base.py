@@ -1,6 +1,9 @@
 """What all runners share."""
 
+from concurrent.futures import Future
+
 from serve_app.backends.context import LoadContext
+from serve_app.engine.fast_paths import FastPaths
 from serve_app.engine.pooler import Pooler
 
 
@@ -14,6 +17,9 @@ class BaseRunner:
         self.max_context = context.card.max_context
         self.max_step_tokens = context.config.max_step_tokens
         self.pooler: Pooler | None = None
+        self.fast_paths = FastPaths()
+        self.lost: Future[BaseException] = Future()
+        self.can_overlap = False
 
     def release(self, sequence_id: int) -> None:
         """A paged cache keeps nothing outside its blocks."""

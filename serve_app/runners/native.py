@@ -78,4 +78,7 @@ class FusedGpuRunner(NativeRunner):
     def open_backend(self, family: Family) -> Backend:
         from serve_app.backends.torch.backend import TorchBackend
 
-        return TorchBackend(family, self.context)
+        backend = TorchBackend(family, self.context)
+        self.fast_paths = backend.fast_paths
+        self.lost = backend.lost
+        return backend

@@ -1,9 +1,11 @@
 import zlib
+from concurrent.futures import Future
 
 import numpy as np
 
 from serve_app.backends.cpu.sampler import CpuSampler
 from serve_app.engine.cache_spec import CacheSpec
+from serve_app.engine.fast_paths import FastPaths
 from serve_app.kernels.cpu.team import Team
 
 VOCABULARY, BLOCK_SIZE = 8, 4
@@ -35,6 +37,7 @@ class FakeRunner:
 
     name, device, adapter_names = "fake", "cpu", ()
     cache_spec = PAGED
+    can_overlap = False
     sampler = CpuSampler(Team(1))
     next_token = staticmethod(next_token)
 
@@ -42,6 +45,8 @@ class FakeRunner:
         self.block_count, self.max_context = block_count, max_context
         self.max_step_tokens = max_step_tokens
         self.cache = np.full((block_count, BLOCK_SIZE), 255, np.uint8)
+        self.fast_paths = FastPaths()
+        self.lost = Future()
         self.steps = []  # the spans of each
 
     def forward(self, batch):

@@ -1,12 +1,12 @@
 """Between the host and a torch device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from serve_app.engine.batch import Batch
 from serve_app.errors import first_line
@@ -18,6 +18,17 @@ def upload(values: Any, dtype: DTypeLike, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def upload_together(
+    arrays: Sequence[NDArray[np.integer]], device: torch.device
+) -> Sequence[torch.Tensor]:
+    """Flat arrays as int32, in one copy. Only the first is sure to be aligned to 16 bytes."""
+    sizes = [len(array) for array in arrays]
+    # torch reuses pinned memory only once the copies from it are done.
+    staging = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+    np.concatenate(arrays, out=staging.numpy())
+    return staging.to(device, non_blocking=device.type == "cuda").split_with_sizes(sizes)
 
 
 def upload_adapter_rows(batch: Batch, device: torch.device) -> dict[int, torch.Tensor]:
