@@ -66,7 +66,7 @@ def describe_model(
             files,
             config_json,
             adapters,
-            runners=candidates(config, runners or {}, task),
+            runners=candidates(config, runners or {}, task, config_json.get("model_type")),
             sees_images="vision_config" in settings,
             draft=_describe_draft(config.draft, config, card) if config.draft else None,
             pooling=pooling,

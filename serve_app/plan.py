@@ -10,7 +10,7 @@ from serve_app.errors import SetupError, UnsupportedError
 from serve_app.models.registry import family_for
 from serve_app.planning.gpu_memory import place_layers
 from serve_app.planning.memory import check_weights_fit, weight_bytes
-from serve_app.runners.registry import FUSED, FUSED_GPU, GENERIC, PAGED, POOLING, refusal
+from serve_app.runners.registry import FUSED, FUSED_GPU, GENERIC, PAGED, POOLING, T5, refusal
 from serve_app.weights.headers import read_headers
 
 _SLICES = 100  # they stand in for the layers, whose sizes only loading tells
@@ -77,7 +77,7 @@ def _check_runner(path: str, description: ModelDescription) -> None:
     if path == FUSED and description.engine_config.device != "cpu":
         raise UnsupportedError("it computes on a CPU only")
     task = description.card.task
-    if path in ((POOLING,) if task == "generate" else (PAGED, GENERIC)):
+    if path in ((POOLING,) if task == "generate" else (PAGED, GENERIC, T5)):
         raise UnsupportedError(f"its task is {task}")
     if path in (FUSED, FUSED_GPU):
         family_for(description.config_json, generates=task == "generate")

@@ -16,18 +16,24 @@ FUSED = "serve_app.runners.vision:FusedRunner"
 FUSED_GPU = "serve_app.runners.vision:FusedGpuRunner"
 PAGED = "serve_app.runners.hf.paged:PagedRunner"
 GENERIC = "serve_app.runners.hf.generic:GenericRunner"
+T5 = "serve_app.runners.hf.t5:T5Runner"
 POOLING = "serve_app.runners.hf.pooling:PoolingRunner"
 BUILT_IN = {
     "fused": FUSED,
     "fused-gpu": FUSED_GPU,
     "paged": PAGED,
     "generic": GENERIC,
+    "t5": T5,
     "pooling": POOLING,
 }
+T5_TYPES = ("t5", "mt5")  # of `model_type`
 
 
 def candidates(
-    config: EngineConfig, registered: Mapping[str, str], task: ModelTask = "generate"
+    config: EngineConfig,
+    registered: Mapping[str, str],
+    task: ModelTask = "generate",
+    model_type: str | None = None,
 ) -> list[str]:
     """The runners to try, in order. Of the texts that the model's name has, the longest wins."""
     if config.runner:
@@ -45,7 +51,7 @@ def candidates(
     for classes in (registered, installed):
         if texts := [text for text in classes if text.lower() in names]:
             return [classes[max(texts, key=len)]]
-    return [native, PAGED, GENERIC]
+    return [T5] if model_type in T5_TYPES else [native, PAGED, GENERIC]
 
 
 def runner_name(path: str) -> str:
