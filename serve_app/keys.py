@@ -1,21 +1,15 @@
 """API keys: from a file that may change at any time, and from the environment."""
 
-import codecs
-import hashlib
-import hmac
 import ipaddress
 import logging
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from serve_app.config import KEYS_VARIABLE, Config
 from serve_app.errors import RequestError, SetupError
+from serve_app.key_file import KEY, Key, by_digest, digest_of, parse_key_file
 
-_KEY = re.compile(r"[!-~]+")  # what a header can carry
-_LINE = re.compile(rf"({_KEY.pattern})(\s+admin)?")
-_FINGERPRINT_LENGTH = 12
 _log = logging.getLogger("ray.serve")
 
 
@@ -37,36 +31,32 @@ class ApiKeys:
         self._file = config.api_keys_file
         self._environment_keys = _from_environment()
         self._content: bytes | None = b""  # None while the file cannot be read
-        self._file_keys: list[bytes] = []
-        self._admins: set[str] = set()  # fingerprints
+        self._keys = by_digest(self._environment_keys)
+        self.problems: list[str] = []  # one for each line of the file that is skipped
         if self._file:
             try:
                 self._parse(_read(self._file))
             except OSError as error:
                 raise SetupError(self._unreadable(error)) from None
-        if self.required and not (self._environment_keys or self._file_keys):
+        if self.required and not self._keys:
             if self._file:
-                raise SetupError(f"the api_keys_file {self._file!r} holds no key")
+                problem = f"the api_keys_file {self._file!r} holds no key"
+                raise SetupError("; ".join([problem, *self.problems[:1]]))
             raise SetupError(f"{KEYS_VARIABLE} is empty, or is not set on every node")
 
-    def identify(self, offered: Iterable[str]) -> str:
-        """The fingerprint of the first offered key that is valid; "" if none is required."""
+    def identify(self, offered: Iterable[str]) -> Key:
+        """The first offered key that is valid; a blank one if none is required."""
         if not self.required:
-            return ""
+            return Key()
         self._reload()
-        digests = [_digest(key.strip()) for key in offered if key.strip()]
-        accepted = self._environment_keys + self._file_keys
+        # Only digests are compared, so the time that it takes tells nothing of a key.
+        digests = [digest_of(key.strip()) for key in offered if key.strip()]
         for digest in digests:
-            # Digests have one length, and every one is compared: the time tells nothing of a key.
-            if sum(hmac.compare_digest(digest, known) for known in accepted):
-                return _fingerprint(digest)
+            if key := self._keys.get(digest):
+                return key
         raise UnauthorizedError(
             "The API key is not valid." if digests else "This server needs an API key."
         )
-
-    def is_admin(self, fingerprint: str) -> bool:
-        """Whether a key that has just been identified may change the models."""
-        return fingerprint in self._admins
 
     def _reload(self) -> None:
         """At every request: it takes microseconds, and a file's times can miss a change."""
@@ -78,27 +68,21 @@ class ApiKeys:
             if self._content is not None:
                 _log.error("tokenray: %s; its keys are refused", self._unreadable(error))
             self._content = None
-            self._file_keys = []
-            self._admins = set()
+            self._keys = by_digest(self._environment_keys)
 
     def _parse(self, content: bytes) -> None:
         if content == self._content:
             return
         self._content = content
-        self._file_keys = []
-        self._admins = set()
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-        for number, line in enumerate(text.splitlines(), 1):
-            words = re.sub(r"(^|\s)#.*", "", line).strip()
-            if match := _LINE.fullmatch(words):
-                key, admin_mark = match.groups()
-                self._file_keys.append(_digest(key))
-                if admin_mark:
-                    self._admins.add(_fingerprint(_digest(key)))
-            elif words:
-                problem = "is skipped: a key is ASCII, with no spaces, and only 'admin' may follow"
-                _log.warning("tokenray: line %d of %r %s", number, self._file, problem)
+        file = parse_key_file(content)
+        keys = [*self._environment_keys, *file.keys]
+        self._keys = by_digest(key for key in keys if key.digest not in file.withdrawn)
+        self.problems = [
+            f"line {number} of {self._file!r} is skipped: {problem}"
+            for number, problem in file.problems.items()
+        ]
+        for problem in self.problems:
+            _log.warning("tokenray: %s", problem)
 
     def _unreadable(self, error: OSError) -> str:
         return f"cannot read the api_keys_file {self._file!r}: {error.strerror or error}"
@@ -121,11 +105,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _from_environment() -> list[bytes]:
+def _from_environment() -> list[Key]:
     keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
-    if not all(map(_KEY.fullmatch, keys)):
+    if not all(map(KEY.fullmatch, keys)):
         raise SetupError(f"a key in {KEYS_VARIABLE} is not printable ASCII")
-    return [_digest(key) for key in keys]
+    return [Key(digest_of(key)) for key in keys]
 
 
 def _read(name: str) -> bytes:
@@ -133,11 +117,3 @@ def _read(name: str) -> bytes:
     if path.exists() and not path.is_file():  # a pipe would block every request
         raise OSError("it is not a regular file")
     return path.read_bytes()
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="backslashreplace")).digest()
-
-
-def _fingerprint(digest: bytes) -> str:
-    return digest.hex()[:_FINGERPRINT_LENGTH]

@@ -6,7 +6,7 @@ and gets `Progress`.
 
 import time
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -232,6 +232,12 @@ class RequestRecord:
     failovers: int = 0
     arrived_at: float = field(default_factory=time.monotonic)
     reasoning_tokens: int = 0
+    key_name: str = ""
+    charge: Callable[[int], None] = lambda tokens: None  # against its key's rate; it may refuse
+    sent_at: float | None = None  # when its first job joined the queue
+    replica: str = ""  # the last that took one of its jobs
+    cold_start_s: float = 0.0  # these two are parts of the time from `sent_at` to the first token
+    prefill_s: float = 0.0
 
     @property
     def usage(self) -> Usage:
@@ -331,6 +337,10 @@ class Progress:
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
     vectors: Any = None  # in an embedding job's last report: a float32 array [inputs, dimensions]
+    # In the first report that has tokens, or is the last:
+    replica: str = ""
+    cold_start_s: float = 0.0  # of the job's wait, the part in which its model had no replica
+    prefill_s: float = 0.0  # since the replica accepted it
 
     @property
     def is_last(self) -> bool:

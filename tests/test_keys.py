@@ -7,6 +7,8 @@ from serve_app.config import parse_config
 from serve_app.errors import SetupError
 from serve_app.keys import ApiKeys, UnauthorizedError, exposure_warning
 
+FIPS_180_ABC = "ba7816bf8f01"
+
 
 def config(**settings):
     return parse_config({"models": [{"source": "unused"}], **settings})
@@ -29,8 +31,8 @@ def file(tmp_path):
 
 
 def test_a_fingerprint_is_the_start_of_the_keys_sha256(file):
-    assert ApiKeys(config(api_keys_file=str(file))).identify(["abc"]) == "ba7816bf8f01"  # FIPS 180
-    assert ApiKeys(config()).identify(["abc"]) == ""
+    assert ApiKeys(config(api_keys_file=str(file))).identify(["abc"]).fingerprint == FIPS_180_ABC
+    assert ApiKeys(config()).identify(["abc"]).fingerprint == ""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -105,6 +107,6 @@ def test_only_a_marked_key_is_an_admin_and_only_while_it_is_marked(file):
     file.write_text("abc admin # the operator\nadmin\nxyz administrator\n")
     keys = ApiKeys(config(api_keys_file=str(file)))
     assert valid(keys, "abc", "admin", "xyz", "abc admin") == ["abc", "admin"]
-    assert [keys.is_admin(keys.identify([key])) for key in ("abc", "admin")] == [True, False]
+    assert [keys.identify([key]).admin for key in ("abc", "admin")] == [True, False]
     file.write_text("abc\n")
-    assert not keys.is_admin(keys.identify(["abc"]))
+    assert not keys.identify(["abc"]).admin

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import logging
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayError
@@ -14,9 +14,11 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.deployments import ray_internals
 from serve_app.deployments.hosting import Catalog
+from serve_app.deployments.ledger import reaching_the_manager
 from serve_app.deployments.managed import Connection, ManagedModel
+from serve_app.deployments.metrics import start_at_zero
 from serve_app.deployments.tokenizer import RemoteTokenizers, TokenizerHandles
-from serve_app.errors import RequestError, UnavailableError, first_line
+from serve_app.errors import RequestError
 from serve_app.registry.reports import Report
 from serve_app.service import Service
 from serve_app.weights.transfers import OnProgress
@@ -51,7 +53,7 @@ class Follower:
         return list(await asyncio.gather(*map(self._with_state, models)))
 
     async def put(self, entry: Mapping[str, Any], on_progress: OnProgress) -> dict[str, Any]:
-        with _reaching_the_manager():
+        with reaching_the_manager():
             async for item in self._manager.options(stream=True).put.remote(dict(entry)):
                 if isinstance(item, RequestError):
                     raise item
@@ -70,7 +72,7 @@ class Follower:
         await self._call("sleep", name)
 
     async def _call(self, method: str, *args: Any) -> Any:
-        with _reaching_the_manager():
+        with reaching_the_manager():
             result = await getattr(self._manager, method).remote(*args)
         if isinstance(result, RequestError):
             raise result
@@ -119,6 +121,8 @@ class Follower:
             models[revision.name] = known
         if list(models.values()) != list(self._models.values()):
             self._models = models
+            for model in models.values():
+                start_at_zero(model.card)
             tokenizers = {name: model.connection.tokenizer for name, model in models.items()}
             self.service.update(list(models.values()), RemoteTokenizers(tokenizers))
         served = {revision.key for revision in catalog.revisions}
@@ -129,13 +133,3 @@ class Follower:
             if key not in catalog.phases:
                 del self._connections[key]
         self._version = catalog.version
-
-
-@contextmanager
-def _reaching_the_manager() -> Iterator[None]:
-    try:
-        yield
-    except (RayError, RayServeException) as error:
-        logging.getLogger("ray.serve").error("A call to the manager failed", exc_info=error)
-        cause = first_line(getattr(error, "cause", error))
-        raise UnavailableError(f"The server's manager failed: {cause}") from error

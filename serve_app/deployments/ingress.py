@@ -10,9 +10,11 @@ from ray.serve.config import HTTPOptions
 from ray.serve.grpc_util import RayServegRPCContext
 from ray.serve.handle import DeploymentHandle
 
+from serve_app.accounts import Accounts
 from serve_app.config import Config
 from serve_app.deployments.follower import Follower
-from serve_app.deployments.metrics import IngressMetrics
+from serve_app.deployments.ledger import RemoteLedger
+from serve_app.deployments.metrics import collect, count_request
 from serve_app.deployments.ray_internals import serve_details
 from serve_app.deployments.tokenizer import TokenizerHandles
 from serve_app.keys import exposure_warning, is_loopback
@@ -28,19 +30,25 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, config: Config, manager: DeploymentHandle[Any], *tokenizers: DeploymentHandle[Any]
     ) -> None:
-        self._metrics = IngressMetrics()
-        self._config = config
         http_host, has_grpc = _addresses()
         self._follower = Follower(manager, TokenizerHandles(*tokenizers), is_loopback(http_host))
-        self._service = self._follower.service
-        self._grpc = Gate(self._service, config, self._metrics.finished)
+        self._accounts = Accounts(RemoteLedger(manager), collect)
+        self._gate = Gate(self._follower.service, config, count_request, self._accounts)
         # gRPC listens on every interface, whatever the host.
         if warning := exposure_warning("0.0.0.0" if has_grpc else http_host, config):
             logging.getLogger("ray.serve").warning(warning)
         await self._follower.start()
+        self._accounts.start(has_keys=config.needs_keys)
+
+    async def __del__(self) -> None:
+        await self.flush_usage()
+
+    async def flush_usage(self) -> None:
+        """The launcher calls this too, since it stops Ray without running destructors."""
+        await self._accounts.flush()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self._service, self._config, self._metrics.finished)
+        return create_api(self._gate)
 
     # Ray's gRPC proxy calls the method that is named as the RPC.
 
@@ -49,7 +57,7 @@ class Ingress:
     ) -> AsyncGenerator[Frame]:
         # Ray's proxy has put the request's id in the metadata that the client will get.
         metadata = dict([*grpc_context.invocation_metadata(), *grpc_context.trailing_metadata()])
-        async with aclosing(endpoints.stream_doc(self._grpc, request, metadata)) as frames:
+        async with aclosing(endpoints.stream_doc(self._gate, request, metadata)) as frames:
             async for frame in frames:
                 yield frame
 

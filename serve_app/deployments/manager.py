@@ -1,15 +1,21 @@
-"""The manager deployment: the one replica that decides which models there are, and which run."""
+"""The manager deployment: the one replica that decides which models there are, and which run.
+
+It also keeps the ledger of what the keys have used.
+"""
 
 import asyncio
 import logging
 import pickle
 from collections.abc import AsyncGenerator, Coroutine, Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ray.serve.config import HTTPOptions
 from ray.serve.handle import DeploymentHandle
 
+from serve_app.accounts.ledger import Ledger, Reply, Statement
+from serve_app.accounts.usage import UsageStore
 from serve_app.config import Config
 from serve_app.deployments import ray_internals
 from serve_app.deployments.hosting import Catalog, RayHost
@@ -61,7 +67,9 @@ class Manager:
             configured={revision.name: revision.entry for revision in build.revisions},
             served={revision.name: revision for revision in build.revisions},
         )
-        self._registry = Registry(state, build.config, build.site, self._state_file(), self._host)
+        state_file = self._state_file()
+        self._registry = Registry(state, build.config, build.site, state_file, self._host)
+        self._ledger = Ledger(UsageStore(f"{state_file}.usage"))
         if not saved:
             await self._registry.restore()
         for name, fault in state.faults.items():
@@ -79,6 +87,15 @@ class Manager:
     async def sync(self, report: Report) -> Catalog | None:
         self._host.record(report)
         return await self._host.catalog_after(report.version)
+
+    async def exchange(self, statement: Statement) -> Reply:
+        return await self._ledger.exchange(statement)
+
+    async def usage(self, since: date, until: date) -> list[dict[str, Any]] | RequestError:
+        try:
+            return await self._ledger.usage(since, until)
+        except RequestError as error:
+            return error
 
     async def describe(self) -> list[dict[str, Any]]:
         return await list_models(self._registry.state)

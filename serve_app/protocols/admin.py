@@ -1,7 +1,8 @@
-"""The routes under /admin, which list and change the models, and who may use them."""
+"""The operator's routes, /metrics and those under /admin, and who may use them."""
 
 import asyncio
 from collections.abc import AsyncGenerator
+from datetime import date
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import RootModel
 
+from serve_app.accounts.exposition import CONTENT_TYPE, exposition
 from serve_app.errors import ForbiddenError, RequestError
 from serve_app.keys import is_loopback
 from serve_app.protocols.http import EventStream, context_of, event, read_body, running
@@ -21,10 +23,10 @@ _GIVE_KEYS = "mark a key 'admin' in the api_keys_file"
 
 
 def require_admin(request: Request) -> None:
-    """Raise the refusal, unless this request may change the models."""
+    """Raise the refusal, unless this request may use the routes under /admin."""
     context = context_of(request.scope)
     if context.keys.required:
-        if not context.keys.is_admin(context.record.key):
+        if not context.key.admin:
             raise ForbiddenError(f"This needs an admin key; {_GIVE_KEYS}.")
         return
     if not context.service.manager.is_on_loopback:
@@ -64,6 +66,31 @@ def add_admin_routes(api: FastAPI) -> None:
     @api.post("/admin/reload", include_in_schema=False)
     async def reload_config(request: Request) -> Response:
         return JSONResponse(await _admitted(request).manager.reload())
+
+    @api.get("/admin/usage", include_in_schema=False)
+    async def usage(request: Request) -> Response:
+        require_admin(request)
+        since = _day(request, "since") or date.min
+        until = _day(request, "until") or date.max
+        if since > until:
+            raise RequestError("'since' is after 'until'.", "since")
+        return JSONResponse({"usage": await context_of(request.scope).accounts.usage(since, until)})
+
+    @api.get("/metrics", include_in_schema=False)
+    async def metrics(request: Request) -> Response:
+        context = context_of(request.scope)
+        by_ingress = await context.accounts.metrics()
+        status = await context.service.status()
+        text = exposition(by_ingress, status["models"], context.key.models)
+        return Response(text, media_type=CONTENT_TYPE)
+
+
+def _day(request: Request, field: str) -> date | None:
+    text = request.query_params.get(field)
+    try:
+        return date.fromisoformat(text) if text else None
+    except ValueError:
+        raise RequestError(f"'{field}' must be a day, such as 2026-01-31.", field) from None
 
 
 def _admitted(request: Request) -> Service:

@@ -1,7 +1,6 @@
 """Running a request that embeds or reranks: its texts go to the replicas in a few jobs."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.routing.failover import Failover
+from serve_app.service.usage import UsageCounter, note_result
 from serve_app.types import EncodedInputs, Inputs, Job, ModelCard, RequestRecord, SamplingParams
 
 Encode = Callable[[str, Inputs], Awaitable[EncodedInputs]]  # with a model's tokenizer
@@ -29,6 +29,7 @@ async def embed(
     for part in _runs([len(item) for item in inputs.items], _CHARACTERS_A_CALL):
         some = replace(inputs, items=inputs.items[part], first_index=part.start)
         jobs += _jobs(await encode(card.base, some), card, record)
+    UsageCounter(record).begin(sum(len(job.prompt) for job in jobs))
     results: dict[int, NDArray[np.float32]] = {}
     waiting = iter(enumerate(jobs))
 
@@ -71,7 +72,7 @@ async def _run(job: Job, failover: Failover, record: RequestRecord) -> NDArray[n
         raise progress.error
     record.prompt_tokens += len(job.prompt)
     record.cached_tokens += progress.cached_tokens
-    record.first_token_at = record.first_token_at or time.monotonic()
+    note_result(record, progress)
     vectors: NDArray[np.float32] = progress.vectors
     return vectors
 

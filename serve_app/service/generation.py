@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from serve_app.routing.failover import Failover, Replicas
-from serve_app.service.usage import UsageCounter
+from serve_app.service.usage import UsageCounter, note_result
 from serve_app.text.answer import Answer
 from serve_app.text.vocabulary import Vocabulary
-from serve_app.types import Delta, Job, Markup, Request, RequestRecord
+from serve_app.types import Delta, Job, Markup, Request, RequestRecord, Usage
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,21 @@ class Generation:
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Run it. Closing the generator frees the sequence in its replica."""
+        self.counter.begin(len(self.job.prompt))
         answer = Answer(self.request, self.job, self.vocabulary, self.markup)
+        counted = Usage()
         async with aclosing(self.failover.reports(self.job, answer.resume, self.record)) as reports:
             async for progress in reports:
                 if progress.error:
                     raise progress.error
-                before = answer.usage
                 try:
                     delta = answer.advance(progress)
                 finally:  # tokens count even if what they spell is an error
                     if progress.tokens or progress.finish_reason:
-                        self.counter.add(before, answer.usage)
+                        note_result(self.record, progress)
+                        usage = answer.usage
+                        self.counter.add(counted, usage)
+                        counted = usage
                 delta.usage = self.record.usage
                 if delta.finish_reason:
                     break

@@ -99,6 +99,7 @@ class ServedModels:
         self._original = self
         self._record = RequestRecord("")
         self._failovers: dict[str, Failover] = {}
+        self.allowed: frozenset[str] | None = None  # the names that a request's key may use
         self.update(models, tokenizers)
 
     def update(self, models: Sequence[Model], tokenizers: Tokenizers) -> None:
@@ -113,6 +114,13 @@ class ServedModels:
             for model in models
             for name in (model.card.name, *model.card.adapters)
         }
+        self.allow_only(self.allowed)
+
+    def allow_only(self, names: frozenset[str] | None) -> None:
+        """For a request's copy: other models are not listed, and are refused."""
+        self.allowed = names
+        if names is not None:
+            self.cards = {name: card for name, card in self.cards.items() if name in names}
 
     def for_request(self, record: RequestRecord) -> Self:
         """The service as it is now, with all that it does counted to `record`."""
@@ -130,6 +138,9 @@ class ServedModels:
         """The named model, which must have `task`. With no name, the first that has it."""
         if name and name not in self.cards:
             served = ", ".join(self.cards) or "none"
+            if self.allowed is not None and name not in self.allowed:
+                problem = f"This API key may not use the model {name[:200]!r}. It has: {served}."
+                raise ForbiddenError(problem, "model")
             problem = f"The model {name[:200]!r} does not exist. This server has: {served}."
             raise UnknownModelError(problem, "model")
         able = {card.name: card for card in self.cards.values() if task in (None, card.task)}
@@ -147,8 +158,9 @@ class ServedModels:
         return self._models[self.card(name, task=None).base].spec
 
     async def status(self) -> dict[str, Any]:
-        reports = await asyncio.gather(*(model.status() for model in self._models.values()))
-        models = dict(zip(self._models, reports, strict=True))
+        listed = {name: model for name, model in self._models.items() if name in self.cards}
+        reports = await asyncio.gather(*(model.status() for model in listed.values()))
+        models = dict(zip(listed, reports, strict=True))
         # A tokenizer that could not be loaded would log an error each time it was asked.
         working = [name for name, report in models.items() if report["state"] != "failed"]
         formats = await self._tool_formats.names(self.tokenizers.info, working)

@@ -19,6 +19,7 @@ FINGERPRINT = "ea77193cc4e6"  # printf %s secret-one | sha256sum
 WITH_KEY = {"Authorization": f"Bearer {KEY}"}
 ASK = {"model": "m", "messages": [{"role": "user", "content": "private"}], "max_tokens": 9}
 DOCUMENT = {"message": ASK["messages"]}
+PHASES = ("prepare", "cold_start", "queue", "prefill", "decode")
 FRIEND = "https://friend.example"
 
 
@@ -164,14 +165,18 @@ def test_a_line_has_the_id_and_the_counts_that_the_client_got(server):
     assert requests.get(f"{server.url}/status", headers=WITH_KEY).ok
     reply = server.post("/v1/chat/completions", ASK | {"n": 2}, headers=WITH_KEY)
     [line], usage = server.lines(1), reply.json()["usage"]
-    assert 0 <= line.pop("first_token_s") <= line.pop("total_s")
+    phases = [line.pop(f"{name}_s") for name in PHASES]
+    assert sum(phases[:-1]) == pytest.approx(line.pop("first_token_s"), abs=0.003)
+    assert min(phases) >= 0 and sum(phases) == pytest.approx(line.pop("total_s"), abs=0.004)
     assert usage["prompt_tokens"] == len(server.model.jobs[-1].prompt)
     assert line == {
         "id": reply.headers["x-request-id"],
         "route": "POST /v1/chat/completions",
         "status": 200,
         "key": FINGERPRINT,
+        "key_name": "",
         "model": "m",
+        "replica": "",
         "prompt_tokens": usage["prompt_tokens"],
         "cached_tokens": 0,
         "completion_tokens": usage["completion_tokens"],

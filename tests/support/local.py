@@ -177,8 +177,8 @@ def serving(spec, model, *others, **settings):
     folder = tempfile.TemporaryDirectory()
     clients.manager = LocalManager(config, [model, *clients.others.values()], folder.name)
     service = clients.manager.service
-    parts = service, config, lambda *ending: clients.finished.append(ending)
-    api, clients.jina = create_api(*parts), partial(_jina, Gate(*parts))
+    gate = Gate(service, config, lambda *ending: clients.finished.append(ending))
+    api, clients.jina = create_api(gate), partial(_jina, gate)
     server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", clients.port, log_level="error"))
     thread = threading.Thread(target=server.run)
     thread.start()

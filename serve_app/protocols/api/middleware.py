@@ -40,15 +40,17 @@ class GateMiddleware:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
+                message["headers"] = [*message.get("headers", ()), *context.rate_headers()]
                 if given_id is None:
                     MutableHeaders(scope=message)["x-request-id"] = context.record.id
             elif not message.get("more_body"):
                 context.end(status)
             await send(message)
 
-        with self._gate.request(given_id or new_id(), f"{scope['method']} {route}") as context:
+        method_and_route = f"{scope['method']} {route}"
+        with self._gate.request(given_id or new_id(), method_and_route, headers) as context:
             scope[CONTEXT_KEY] = context
-            context.quiet = is_open or route == "/status"
+            context.quiet = is_open or route in ("/status", "/metrics")
             try:
                 if not is_open:
                     context.admit(keys_in(headers))

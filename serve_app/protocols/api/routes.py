@@ -10,13 +10,13 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from serve_app.config import Config
+from serve_app.accounts.rates import RATE_HEADERS
 from serve_app.protocols.admin import add_admin_routes
 from serve_app.protocols.anthropic import messages
 from serve_app.protocols.anthropic.request import CountBody, MessagesBody
 from serve_app.protocols.api.middleware import GateMiddleware, routing_error
 from serve_app.protocols.api.openapi import describe_api
-from serve_app.protocols.gate import Gate, OnFinished
+from serve_app.protocols.gate import Gate
 from serve_app.protocols.http import context_of
 from serve_app.protocols.ollama.routes import ROUTES as OLLAMA_ROUTES
 from serve_app.protocols.openai import chat, completions, responses, tokens
@@ -48,10 +48,10 @@ _POSTS: dict[str, tuple[Handler, Any]] = {
 _ROUTES = [*(("POST", path, *route) for path, route in _POSTS.items()), *OLLAMA_ROUTES]
 
 
-def create_api(service: Service, config: Config, on_finished: OnFinished | None = None) -> FastAPI:
+def create_api(gate: Gate) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from elsewhere.
     api = FastAPI(title="Tokenray", docs_url=None, redoc_url=None, openapi_url=None)
-    gate = Gate(service, config, on_finished)
+    config = gate.config
     started = int(time.time())
 
     def describe(card: ModelCard) -> Json:
@@ -65,19 +65,21 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
         return {"status": "ok"}
 
     @api.get("/status")
-    async def status() -> Json:
-        return await service.status()
+    async def status(request: Request) -> Json:
+        return await context_of(request.scope).service.status()
 
     @api.get("/v1/models")
-    async def models() -> Json:
+    async def models(request: Request) -> Json:
+        service = context_of(request.scope).service
         return {"object": "list", "data": [describe(card) for card in service.cards.values()]}
 
     @api.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        return describe(service.card(name, task=None))
+    async def model(name: str, request: Request) -> Json:
+        return describe(context_of(request.scope).service.card(name, task=None))
 
     @api.get("/tokenizer_info")
-    async def tokenizer_info(model: str | None = None) -> Json:
+    async def tokenizer_info(request: Request, model: str | None = None) -> Json:
+        service = context_of(request.scope).service
         return await service.tokenizers.info(service.card(model, task=None).base)
 
     @api.get("/openapi.json", include_in_schema=False)
@@ -106,7 +108,7 @@ def create_api(service: Service, config: Config, on_finished: OnFinished | None 
             allow_origins=config.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-ID"],
+            expose_headers=["Retry-After", "X-Request-ID", *RATE_HEADERS],
         )
     return api
 

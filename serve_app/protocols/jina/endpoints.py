@@ -59,7 +59,8 @@ class _Document(Wire):
 async def stream_doc(
     gate: Gate, frame: Frame, metadata: Mapping[str, str]
 ) -> AsyncGenerator[Frame]:
-    with gate.request(metadata.get("request_id") or new_id(), "gRPC stream_doc") as context:
+    given_id = metadata.get("request_id")
+    with gate.request(given_id or new_id(), "gRPC stream_doc", metadata) as context:
         request_id = ""
         size = len(frame.data)
         try:

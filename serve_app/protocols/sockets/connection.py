@@ -39,7 +39,7 @@ async def serve_socket(socket: WebSocket, gate: Gate, respond: Responder) -> Non
     async def answer() -> None:
         for number in itertools.count(1):
             message = await waiting.get()
-            with gate.request(f"{opening.record.id}.{number}", route) as context:
+            with gate.request(f"{opening.record.id}.{number}", route, socket.headers) as context:
                 try:
                     context.admit(keys)  # it may have been withdrawn since the last message
                 except RequestError as error:
@@ -64,7 +64,7 @@ async def _open(
     try:
         if not _is_welcome(socket, origins):
             raise ForbiddenError("The page's origin is not in this server's allowed_origins.")
-        context.admit(keys)
+        context.identify(keys)
     except RequestError as error:
         refusal = error_response(context.fail(error), error_body(error))
         refusal.raw_headers.append(header)
