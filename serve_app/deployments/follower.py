@@ -14,8 +14,8 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.deployments import ray_internals
 from serve_app.deployments.hosting import Catalog
-from serve_app.deployments.ledger import reaching_the_manager
 from serve_app.deployments.managed import Connection, ManagedModel
+from serve_app.deployments.manager_calls import answer_of, reaching_the_manager
 from serve_app.deployments.metrics import start_at_zero
 from serve_app.deployments.tokenizer import RemoteTokenizers, TokenizerHandles
 from serve_app.errors import RequestError
@@ -24,6 +24,7 @@ from serve_app.service import Service
 from serve_app.weights.transfers import OnProgress
 
 _RETRY_S = 0.5
+_LISTING_S = 25.0  # it measures the models' files. A change has no limit: it may download them
 
 
 class Follower:
@@ -49,7 +50,7 @@ class Follower:
         self._following = asyncio.create_task(self._follow())
 
     async def describe(self) -> list[dict[str, Any]]:
-        models: list[dict[str, Any]] = await self._call("describe")
+        models: list[dict[str, Any]] = await answer_of(self._manager.describe.remote(), _LISTING_S)
         return list(await asyncio.gather(*map(self._with_state, models)))
 
     async def put(self, entry: Mapping[str, Any], on_progress: OnProgress) -> dict[str, Any]:
@@ -62,21 +63,14 @@ class Follower:
         return next((model for model in await self.describe() if model["name"] == item), {})
 
     async def remove(self, name: str, files: bool) -> None:
-        await self._call("remove", name, files)
+        await answer_of(self._manager.remove.remote(name, files), timeout_s=None)
 
     async def reload(self) -> dict[str, Any]:
-        outcome: dict[str, Any] = await self._call("reload")
+        outcome: dict[str, Any] = await answer_of(self._manager.reload.remote(), timeout_s=None)
         return outcome
 
     async def sleep(self, name: str) -> None:
-        await self._call("sleep", name)
-
-    async def _call(self, method: str, *args: Any) -> Any:
-        with reaching_the_manager():
-            result = await getattr(self._manager, method).remote(*args)
-        if isinstance(result, RequestError):
-            raise result
-        return result
+        await answer_of(self._manager.sleep.remote(name))
 
     async def _with_state(self, listed: dict[str, Any]) -> dict[str, Any]:
         model = self._models.get(listed["name"])
