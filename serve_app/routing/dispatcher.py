@@ -4,9 +4,11 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from serve_app.errors import OverloadedError
 from serve_app.routing.affinity import PrefixIndex, prefix_hashes
+from serve_app.shares import has_room
 from serve_app.types import Job
 
 _LOAD_PER_BLOCK = 2  # a cached block is worth running beside this many more jobs
@@ -26,20 +28,30 @@ class QueuedJob:
 class _ReplicaState:
     """What one ingress knows of a replica."""
 
-    own_jobs: int = 0  # from this ingress
+    tenants: Counter[str] = field(default_factory=Counter)  # of the jobs from this ingress
     other_jobs: int = 0  # from other ingresses, when it last said
     paused: bool = False
     prefixes: PrefixIndex = field(default_factory=PrefixIndex)
+
+    @property
+    def own_jobs(self) -> int:
+        return self.tenants.total()
 
     @property
     def load(self) -> int:
         return self.own_jobs + self.other_jobs
 
 
+class _QueueName(NamedTuple):
+    is_new: bool  # false for requeued jobs
+    tenant: str
+
+
 class Dispatcher:
     """One model's fair queue and load balancer, at one ingress.
 
-    A replica has `max_batch` slots, and `max_queue` more jobs may wait. Use it from one event loop.
+    A replica has `max_batch` slots, and `max_queue` more jobs may wait. A tenant that is below its
+    share is sent to a full replica too, which preempts for it. Use it from one event loop.
     """
 
     def __init__(self, model: str, max_batch: int, max_queue: int) -> None:
@@ -49,15 +61,14 @@ class Dispatcher:
         self.replicas: dict[str, _ReplicaState] = {}
         # In order of arrival. Each future gets the name of the job's replica.
         self.waiting: dict[QueuedJob, asyncio.Future[str]] = {}
-        # The same jobs by tenant, or under None if they were requeued. No queue here is empty.
-        self._queues: dict[str | None, deque[QueuedJob]] = {}
+        self._queues: dict[_QueueName, deque[QueuedJob]] = {}  # the same jobs; none is empty
         self._running: Counter[str] = Counter()  # by tenant
 
     async def acquire(self, queued: QueuedJob) -> str:
         """Wait for a slot, and name its replica. However this ends, `release` the job later."""
         slot = asyncio.Future[str]()
         self.waiting[queued] = slot
-        self._queues.setdefault(_queue_key(queued), deque()).append(queued)
+        self._queues.setdefault(_queue_name(queued), deque()).append(queued)
         self._dispatch()
         if not queued.requeued:
             self._shed_load()
@@ -69,11 +80,12 @@ class Dispatcher:
             self._dequeue(queued).cancel()
         if queued.replica is None:
             return
+        one_job = Counter([queued.job.tenant])  # unlike `[tenant] -= 1`, subtracting it drops zeros
         if replica := self.replicas.get(queued.replica):
-            replica.own_jobs -= 1
+            replica.tenants -= one_job
             if queued.answer:  # the next turn of a chat repeats it
                 replica.prefixes.add(prefix_hashes(queued.job, queued.answer))
-        self._running -= Counter([queued.job.tenant])  # unlike `[tenant] -= 1`, this drops zeros
+        self._running -= one_job
         queued.replica = None
         self._dispatch()
 
@@ -98,32 +110,33 @@ class Dispatcher:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        while self._queues and (candidates := self._replicas_with_room()):
-            queued = self._next_job()
+        while turn := self._next_turn():
+            queued, candidates = turn
             slot = self._dequeue(queued)
             if slot.done():  # its caller was cancelled, and has not released it yet
                 continue
             name = self._choose_replica(queued.job, candidates)
             queued.replica = name
-            self.replicas[name].own_jobs += 1
+            self.replicas[name].tenants[queued.job.tenant] += 1
             self._running[queued.job.tenant] += 1
             slot.set_result(name)
 
-    def _next_job(self) -> QueuedJob:
-        """A requeued job, or else the oldest of the tenant that has the fewest running."""
-        if None in self._queues:
-            return self._queues[None][0]
-        tenant = min(self._tenant_queues(), key=lambda tenant: self._running[tenant])
-        self._queues[tenant] = self._queues.pop(tenant)  # to the back: round robin among equals
-        return self._queues[tenant][0]
+    def _next_turn(self) -> tuple[QueuedJob, dict[str, _ReplicaState]] | None:
+        """A job that can start, and where. Requeued ones go first, then tenants that run fewest."""
+        for name in sorted(self._queues, key=lambda it: (it.is_new, self._running[it.tenant])):
+            if candidates := self._replicas_with_room(name.tenant):
+                self._queues[name] = self._queues.pop(name)  # round robin among equals
+                return self._queues[name][0], candidates
+        return None
 
-    def _replicas_with_room(self) -> dict[str, _ReplicaState]:
+    def _replicas_with_room(self, tenant: str) -> dict[str, _ReplicaState]:
+        """Those with a free slot; or else those that would preempt for this tenant."""
         # `other_jobs` may be stale, and only sending a job finds out. So it bars no replica.
-        return {
-            name: replica
-            for name, replica in self.replicas.items()
-            if replica.own_jobs < self._max_batch and not replica.paused
-        }
+        slots = self._max_batch
+        usable = {name: replica for name, replica in self.replicas.items() if not replica.paused}
+        if free := {name: replica for name, replica in usable.items() if replica.own_jobs < slots}:
+            return free
+        return {name: it for name, it in usable.items() if has_room(it.tenants, tenant, slots)}
 
     def _choose_replica(self, job: Job, candidates: dict[str, _ReplicaState]) -> str:
         """The one that has the job's prefix, unless it is much busier than another."""
@@ -142,7 +155,7 @@ class Dispatcher:
 
     def _shed_load(self) -> None:
         """Above the limit, refuse the newest job of the longest queue: one key cannot fill it."""
-        queues = self._tenant_queues().values()
+        queues = [queue for name, queue in self._queues.items() if name.is_new]
         if not queues or len(self.waiting) <= self._max_queue + self._free_slots():
             return
         newest = next(reversed(self.waiting))
@@ -157,16 +170,13 @@ class Dispatcher:
             return self._max_batch  # a first replica is on its way
         return sum(max(0, self._max_batch - replica.load) for replica in self.replicas.values())
 
-    def _tenant_queues(self) -> dict[str, deque[QueuedJob]]:
-        return {tenant: queue for tenant, queue in self._queues.items() if tenant is not None}
-
     def _dequeue(self, queued: QueuedJob) -> asyncio.Future[str]:
-        key = _queue_key(queued)
-        self._queues[key].remove(queued)
-        if not self._queues[key]:
-            del self._queues[key]
+        name = _queue_name(queued)
+        self._queues[name].remove(queued)
+        if not self._queues[name]:
+            del self._queues[name]
         return self.waiting.pop(queued)
 
 
-def _queue_key(queued: QueuedJob) -> str | None:
-    return None if queued.requeued else queued.job.tenant
+def _queue_name(queued: QueuedJob) -> _QueueName:
+    return _QueueName(not queued.requeued, queued.job.tenant)

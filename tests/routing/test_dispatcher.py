@@ -55,11 +55,31 @@ async def test_keys_take_turns_and_a_resumed_job_goes_first():
 
 @on_a_loop
 async def test_a_free_slot_goes_to_the_key_that_has_fewest():
-    harness = Harness(max_batch=3)
-    first, *_, waiting = [await harness.ask("x") for _ in range(4)]
-    late = await harness.ask("y")
-    harness.dispatcher.release(first)
+    harness = Harness(max_batch=2)
+    _, other, waiting, late = [await harness.ask(tenant) for tenant in "xzxy"]
+    harness.dispatcher.release(other)
     assert (waiting.replica, late.replica) == (None, "a")
+
+
+@on_a_loop
+async def test_a_key_gets_its_share_of_a_full_replica_and_no_more():
+    harness = Harness(max_batch=6)
+    for tenant in "x" * 7 + "y" * 4 + "z" * 3:
+        await harness.ask(tenant)
+    await harness.ask("x", requeued=True)
+    await harness.ask("w")
+    assert "".join(q.job.tenant for q in harness.slots if q.replica) == "xxxxxxyyyzzw"
+
+
+@on_a_loop
+async def test_nothing_is_preempted_while_another_replica_has_a_free_slot():
+    harness, document = Harness("a", max_batch=4), range(4000)
+    for tenant in "yxxx":
+        await harness.ask(tenant, document)
+    harness.dispatcher.set_replicas("ab")
+    for _ in range(3):
+        await harness.ask("z")
+    assert (await harness.ask("y", document)).replica == "b"
 
 
 @on_a_loop
@@ -116,7 +136,8 @@ async def test_no_job_waits_beside_a_free_slot_and_no_slot_is_lost(events):
             harness.dispatcher.set_replicas(names)
         loads = [sum(queued.replica == name for queued in harness.slots) for name in names]
         assert loads == [replica.own_jobs for replica in harness.dispatcher.replicas.values()]
-        assert all(load == 2 if harness.dispatcher.waiting else load <= 2 for load in loads)
+        assert all(load >= 2 for load in loads) or not harness.dispatcher.waiting
+        assert all(load <= 3 for load in loads)  # two of one key, and one that preempts
     for queued in harness.slots:
         harness.refused(queued)
         harness.dispatcher.release(queued)
