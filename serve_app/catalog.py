@@ -8,7 +8,10 @@ from serve_app.config import Limits, ModelConfig
 from serve_app.description import ModelDescription, describe_model
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError, first_line, naming_model
-from serve_app.weights.files import ModelFiles
+from serve_app.weights.files import ModelFiles, read_json
+from serve_app.weights.gguf.files import locate_model
+from serve_app.weights.headers import read_headers
+from serve_app.weights.tensors import has_packed_weights
 
 _TEMPLATES = Path(__file__).parent / "text/prompt/templates"
 
@@ -26,6 +29,9 @@ class ModelSpec(ModelDescription):
 def describe(
     config: ModelConfig, runners: Mapping[str, str] | None = None, limits: Limits | None = None
 ) -> ModelSpec:
+    if config.has_automatic_mps and _is_quantized(config):
+        # MPS has no product for packed weights, and would unpack them all in every step.
+        config = config.model_copy(update={"device": "cpu"})
     description = describe_model(engine_config(config), runners)
     tokenizer = description.files
     with naming_model(config.name):
@@ -43,13 +49,24 @@ def describe(
 
 def engine_config(config: ModelConfig) -> EngineConfig:
     settings = {field.name: getattr(config, field.name) for field in fields(EngineConfig)}
-    return replace(EngineConfig(**settings), device=config.compute_device)
+    # Ranks on a CPU reserve no GPU, but are counted by `gpu` all the same.
+    share = config.gpu or config.gpu_share
+    return replace(EngineConfig(**settings), device=config.compute_device, gpu_share=share)
 
 
 def is_template_path(chat_template: str) -> bool:
     """As against a template's own text, or the name of one that comes with Tokenray."""
     is_text = "{{" in chat_template or "{%" in chat_template
     return not is_text and chat_template not in _named_templates()
+
+
+def _is_quantized(config: ModelConfig) -> bool:
+    if config.quantize != "none":
+        return True
+    with naming_model(config.name):
+        files = locate_model(config.source, config.revision)
+        config_json = read_json(files.folder() / "config.json")
+        return has_packed_weights(read_headers(files, config_json) or {})
 
 
 def _named_templates() -> dict[str, Path]:

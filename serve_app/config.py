@@ -117,6 +117,14 @@ class ModelConfig(Section):
     default_prompt: str | None = None
     truncate: bool = False
     autoscaling: dict[str, Any] = {}
+    _has_automatic_mps: bool = PrivateAttr(default=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_automatic_batch(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and _word(data.get("max_batch")) == "auto":
+            return {key: value for key, value in data.items() if key != "max_batch"}
+        return data
 
     @model_validator(mode="after")
     def _check_resources(self) -> Self:
@@ -126,7 +134,7 @@ class ModelConfig(Section):
         if self.gpu_split and self.gpu != len(self.gpu_split):
             count = len(self.gpu_split)
             raise ValueError(f"gpu_split has {count} budgets, so it needs 'gpu: {count}'")
-        if self.tensor_parallel and self.gpu_share < 2:
+        if self.tensor_parallel and (self.gpu or 0) < 2:
             raise ValueError("tensor_parallel needs 'gpu: 2' or more")
         if self.tensor_parallel and self.gpu_split:
             raise ValueError("tensor_parallel gives each GPU an equal part; leave 'gpu_split' out")
@@ -143,11 +151,29 @@ class ModelConfig(Section):
 
     @property
     def gpu_share(self) -> float:
+        """What a replica reserves from Ray."""
+        if self.tensor_parallel and self.device == "cpu":
+            return 0.0
         return float(self.device == "cuda") if self.gpu is None else self.gpu
 
     @property
     def compute_device(self) -> str:
         return ("cuda" if self.gpu_share else "cpu") if self.device == "auto" else self.device
+
+    @property
+    def states_max_batch(self) -> bool:
+        """Else a GPU's memory decides it."""
+        return "max_batch" in self.model_fields_set
+
+    @property
+    def has_automatic_mps(self) -> bool:
+        """Then its weights may yet turn out to be better off on the CPU."""
+        return self._has_automatic_mps
+
+    def with_automatic_mps(self) -> Self:
+        model = self.model_copy(update={"device": "mps"})
+        model._has_automatic_mps = True
+        return model
 
 
 class Limits(Section):

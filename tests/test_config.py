@@ -29,7 +29,7 @@ def test_values_as_people_write_them():
     ("settings", "message"),
     [
         ({"quantise": "int8"}, "args.models[0]: unknown key 'quantise'; did you mean 'quantize'?"),
-        ({"quantize": "int3"}, "args.models[0].quantize: Input should be 'none', 'int8' or 'int4'"),
+        ({"quantize": "int3"}, "[0].quantize: Input should be 'none', 'int8', 'int4' or 'fp8'"),
         ({"max_batch": 0}, "args.models[0].max_batch: Input should be greater than 0"),
         ({"source": None}, "args.models[0].source: Field required"),
         ({"cpus": 1.5}, "above 1 it must be a whole number"),

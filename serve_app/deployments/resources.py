@@ -12,7 +12,7 @@ from serve_app.planning.cores import Frontend, place_frontend
 from serve_app.planning.eviction import Resources
 from serve_app.planning.gpu_memory import GIB
 from serve_app.planning.gpus import NODE_GPUS, Cluster
-from serve_app.planning.machine import available_memory
+from serve_app.planning.machine import available_memory, gpu_memory
 from serve_app.registry.preparing import Site
 
 
@@ -21,10 +21,10 @@ def survey_cluster() -> Cluster:
         if not stated.isdecimal():
             raise SetupError(f"{NODE_GPUS} is {stated!r}, but must be a whole number")
         node_gpus = int(stated)
-        return Cluster(node_gpus, total_gpus=math.inf if node_gpus else 0)
+        return Cluster(node_gpus, math.inf if node_gpus else 0, gpu_memory=gpu_memory())
     gpus_by_node = [node.get("GPU", 0) for node in _node_resources()]
     is_mac = platform.system() == "Darwin" and platform.machine() == "arm64"
-    return Cluster(max(gpus_by_node, default=0), sum(gpus_by_node), is_mac)
+    return Cluster(max(gpus_by_node, default=0), sum(gpus_by_node), is_mac, gpu_memory())
 
 
 def survey_frontend() -> Frontend:

@@ -11,9 +11,13 @@ from serve_app.planning.autoscaling import (
     min_replicas,
     must_fit_together,
 )
+from serve_app.planning.gpu_memory import GIB
 
 # Ray does not tell which nodes its autoscaler could start, so a cluster that grows says so here.
 NODE_GPUS = "TOKENRAY_NODE_GPUS"
+_USUAL_GPU = 22 * GIB  # an L4 or an A10G
+# By the least GiB of a card that a replica has. More streams than that would outgrow their cache.
+_MAX_BATCHES = {64: 256, 36: 128, 20: 64}
 _MAX_EXTRA_REPLICAS = 63  # Ray wants a number, even where the cluster's own limits decide
 
 
@@ -23,11 +27,12 @@ class Cluster(NamedTuple):
     node_gpus: float  # of the largest node
     total_gpus: float  # once it has grown all that it may
     is_mac: bool = False
+    gpu_memory: int = 0  # the bytes of its smallest GPU, if that is known
 
 
 def assign_gpus(models: list[ModelConfig], cluster: Cluster) -> list[ModelConfig]:
     """Settle each `gpu: auto`, and refuse what Ray would leave pending for ever."""
-    models = _resolve_auto(models, cluster)
+    models = [_with_batch_for_card(model, cluster) for model in _resolve_auto(models, cluster)]
     _check_fit(models, cluster)
     return _with_room_to_grow(models, cluster)
 
@@ -44,17 +49,25 @@ def _resolve_auto(models: list[ModelConfig], cluster: Cluster) -> list[ModelConf
     """Models that name no share get equal parts of the whole GPUs that the others leave."""
     devices = ("auto",) if cluster.is_mac else ("auto", "cuda")
     automatic = [model for model in models if model.gpu is None and model.device in devices]
+    if cluster.is_mac:
+        return [model.with_automatic_mps() if model in automatic else model for model in models]
     reserved = sum(model.gpu_share * min_replicas(model) for model in models if model.gpu)
     free_gpus = cluster.total_gpus - math.ceil(round(reserved, 4))
     settings: dict[str, object] = {}
-    if automatic and cluster.is_mac:
-        settings = {"device": "mps"}
-    elif automatic and free_gpus >= 1:
+    if automatic and free_gpus >= 1:
         replicas = sum(_replicas_when_awake(model) for model in automatic)
         replicas_per_gpu = max(1, math.ceil(replicas / free_gpus))
         percent = max(1, 100 // replicas_per_gpu)
         settings = {"gpu": percent / 100}
     return [model.model_copy(update=settings) if model in automatic else model for model in models]
+
+
+def _with_batch_for_card(model: ModelConfig, cluster: Cluster) -> ModelConfig:
+    if model.compute_device != "cuda" or model.states_max_batch:
+        return model
+    gib = (cluster.gpu_memory or _USUAL_GPU) * min(1, model.gpu_share) / GIB
+    sizes = [size for least, size in _MAX_BATCHES.items() if gib >= least]
+    return model.model_copy(update={"max_batch": max(sizes, default=model.max_batch)})
 
 
 def _check_fit(models: list[ModelConfig], cluster: Cluster) -> None:

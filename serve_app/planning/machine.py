@@ -2,11 +2,16 @@
 
 import math
 import os
+import subprocess
 from pathlib import Path
 
 import psutil
 
 from serve_app.engine.config import EngineConfig
+from serve_app.errors import SetupError
+from serve_app.planning.gpu_memory import GIB
+
+GPU_GB = "TOKENRAY_GPU_GB"  # for a cluster whose head has no GPU: Ray does not tell their memory
 
 
 def thread_count(config: EngineConfig) -> int:
@@ -19,6 +24,20 @@ def available_memory() -> int:
     limit = _cgroup_numbers("memory.max")
     available = psutil.virtual_memory().available
     return min(available, limit[0] - psutil.Process().memory_info().rss) if limit else available
+
+
+def gpu_memory() -> int:
+    """The bytes of the smallest GPU, or 0 if there is none. It loads no torch."""
+    if stated := os.environ.get(GPU_GB, "").strip():
+        if not stated.replace(".", "", 1).isdecimal():
+            raise SetupError(f"{GPU_GB} is {stated!r}, but must be a number of GiB")
+        return int(float(stated) * GIB)
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        mebibytes = subprocess.check_output(query, timeout=10).split()
+        return min(map(int, mebibytes)) << 20
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return 0
 
 
 def usable_cores() -> int:

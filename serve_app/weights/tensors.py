@@ -4,7 +4,7 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -47,11 +47,19 @@ class Header(NamedTuple):
         return math.prod(self.shape)
 
 
+def has_packed_weights(headers: Mapping[str, Header]) -> bool:
+    """Masks and tables of position ids are integers too, but have a single row."""
+    return any(
+        h.float_type is None and len(h.shape) > 1 and h.shape[0] > 1 for h in headers.values()
+    )
+
+
 class Tensors:
     """The tensors of a folder's weight files, by name."""
 
     def __init__(self, folder: Path, base_name: str | None = None) -> None:
         self.folder = folder
+        self._base_name = base_name
         self.files = _weight_files(folder, base_name)
         self.headers: dict[str, Header] = {}
         self._paths: dict[str, Path] = {}
@@ -62,6 +70,10 @@ class Tensors:
             headers = _safetensors_headers(path) if is_safetensors else self._unpickle(path)
             self.headers |= headers
             self._paths |= dict.fromkeys(headers, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the files itself, and is sent no copy of unpickled weights."""
+        return Tensors, (self.folder, self._base_name)
 
     def __contains__(self, name: str) -> bool:
         return name in self.headers

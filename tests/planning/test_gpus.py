@@ -7,6 +7,7 @@ import pytest
 
 from serve_app.errors import SetupError
 from serve_app.planning.autoscaling import autoscaling_config
+from serve_app.planning.gpu_memory import GIB
 from serve_app.planning.gpus import Cluster, assign_gpus, assign_gpus_beside
 from tests.support.planning import ASLEEP, parsed
 
@@ -26,6 +27,8 @@ def assigned(models, cluster):
         ([{}, {}, {}], Cluster(1, 1), [(0.33, "cuda")] * 3),
         ([{"autoscaling": {"min_replicas": 4}}], Cluster(2, 2), [(0.5, "cuda")]),
         ([{"gpu": 2, "gpu_split": [17.6, 18.9]}, {}], Cluster(2, 2), [(2, "cuda"), CPU]),
+        ([{"gpu": 4, "tensor_parallel": True}], Cluster(4, 4), [(4, "cuda")]),
+        ([{"gpu": 4, "tensor_parallel": True, "device": "cpu"}], Cluster(0, 0), [CPU]),
         ([{"gpu": 0.5, "device": "cpu"}, {}], Cluster(2, 2), [(0.5, "cpu"), (1, "cuda")]),
     ],
 )
@@ -40,6 +43,7 @@ def test_auto_leaves_nothing_pending(models, cluster, want):
         ({"gpu": 4}, Cluster(2, math.inf), "no node has more than 2 GPUs"),
         ({"gpu": 0.25, "autoscaling": {"min_replicas": 5}}, Cluster(1, 1), "need 1.25 GPUs"),
         ({"gpu_split": [1, 2, 3]}, Cluster(4, 4), "gpu_split has 3 budgets, so it needs 'gpu: 3'"),
+        ({"tensor_parallel": True}, Cluster(4, 4), "tensor_parallel needs 'gpu: 2' or more"),
         ({"gpu": 1, "device": "mps"}, Cluster(1, 1), "leave 'gpu' out"),
     ],
 )
@@ -86,3 +90,24 @@ def test_a_model_that_joins_gets_what_the_others_leave(running, new, share):
     first, second = parsed([running, new])
     [joined] = assign_gpus_beside([second], [first], Cluster(2, 2))
     assert joined.gpu_share == share
+
+
+@pytest.mark.parametrize(
+    ("model", "card_gib", "max_batch"),
+    [
+        ({}, 79.6, 256),  # an H100, as its driver reports it
+        ({"max_batch": "auto"}, 44.4, 128),  # an L40S
+        ({}, 22.0, 64),  # an L4
+        ({}, 14.6, 32),  # a T4
+        ({}, 0, 64),  # not known
+        ({"gpu": 0.5}, 79.6, 128),
+        ({"gpu": 2}, 22.0, 64),
+        ({"max_batch": 32}, 79.6, 32),
+        ({"gpu": 0}, 79.6, 32),
+        ({"gpu": 1, "device": "cpu"}, 79.6, 32),
+    ],
+)
+def test_a_batch_is_sized_to_its_card_unless_it_is_stated(model, card_gib, max_batch):
+    [settled] = assign_gpus(parsed([model]), Cluster(2, 2, gpu_memory=int(card_gib * GIB)))
+    assert settled.max_batch == max_batch
+    assert autoscaling_config(settled).target_ongoing_requests == max_batch // 2
