@@ -12,6 +12,8 @@ from serve_app.assemble import load_engine
 from serve_app.description import describe_model
 from serve_app.engine.config import EngineConfig
 from serve_app.engine.core import Engine
+from serve_app.planning.memory import stated_dtype
+from serve_app.weights.files import read_json
 
 _LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "tie_word_embeddings": False}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -41,6 +43,8 @@ GROUP = 128
 
 
 def gpu_engine(folder: Path, gpu_share: float = 1, **settings: Any) -> Engine:
+    """Unless the settings say otherwise, it computes in the type that it was saved in."""
+    settings.setdefault("dtype", stated_dtype(read_json(folder / "config.json")))
     config = EngineConfig(str(folder), device="cuda", gpu_share=gpu_share, **settings)
     return load_engine(describe_model(config))
 

@@ -15,7 +15,7 @@ from serve_app.engine.self_test import ModelFailedError
 from serve_app.engine.speculation import RowCosts, Speculator
 from serve_app.errors import SetupError, UnsupportedError, first_line
 from serve_app.kernels.cpu.team import Team
-from serve_app.plan import Machine, loaded_size, plan_model, usable_runners
+from serve_app.plan import Machine, check_float8, loaded_size, plan_model, usable_runners
 from serve_app.planning.machine import available_memory, thread_count
 from serve_app.runners.registry import import_runner, refusal
 from serve_app.weights.checkpoint import Checkpoint
@@ -32,11 +32,13 @@ _MIN_DRAFT_COST = 0.05  # however small a model is, its step has Python and samp
 
 def load_engine(description: ModelDescription) -> Engine:
     config = description.engine_config
+    machine = _survey_machine(config)
+    check_float8(config, machine)  # before the download
     context = open_model(description)
     draft = description.used_draft
     if draft:
         draft.files.weights_folder()  # so that the plan knows its size
-    plan = plan_model(description, _survey_machine(config))
+    plan = plan_model(description, machine)
     if plan.problem:
         raise SetupError(plan.problem)
     # A draft model comes first, since on a GPU the model's cache takes all that is left.
@@ -77,9 +79,11 @@ def _survey_machine(config: EngineConfig) -> Machine:
         return Machine(available_memory())
     from serve_app.backends.torch import devices  # brings torch with it
 
-    totals = devices.open_devices(config).totals
-    # A Mac's GPU has main memory, up to a limit of its own.
-    return Machine(totals[0]) if config.device == "mps" else Machine(available_memory(), totals)
+    gpus = devices.open_devices(config)
+    if config.device == "mps":  # a Mac's GPU has main memory, up to a limit of its own
+        return Machine(gpus.totals[0])
+    # A rank opens only its own GPU. The others of a node are like it.
+    return Machine(available_memory(), gpus.totals * config.rank_count, gpus.has_float8)
 
 
 def _load_draft(draft: ModelDescription, target: ModelDescription) -> ModelDrafter:

@@ -8,7 +8,7 @@ from typing import Any
 
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError, first_line, naming_model
-from serve_app.runners.registry import candidates
+from serve_app.runners.registry import FUSED_GPU, candidates, runner_name
 from serve_app.tasks import describe_pooling, find_task, unused_positions, vector_size
 from serve_app.types import ModelCard, ModelTask
 from serve_app.weights.files import ModelFiles, read_json
@@ -45,6 +45,8 @@ def describe_model(
     config: EngineConfig, runners: Mapping[str, str] | None = None
 ) -> ModelDescription:
     """`runners` are plug-ins, by a text in the names of the models that they serve."""
+    if config.tensor_parallel and not config.runner:  # the only one that has it, on a CPU too
+        config = replace(config, runner=runner_name(FUSED_GPU))
     with naming_model(config.name):
         files = locate_model(config.source, config.revision)
         folder = files.folder()
@@ -85,6 +87,8 @@ def _describe_draft(source: str, target: EngineConfig, card: ModelCard) -> Model
         max_context=None,
         draft=None,
     )
+    if target.tensor_parallel:  # too small to gain from it, so the first rank has all of it
+        config = replace(config, tensor_parallel=False, gpu_share=1)
     draft = describe_model(config)
     if draft.card.vocabulary != card.vocabulary:
         raise SetupError(

@@ -43,8 +43,20 @@ class EngineConfig:
 
     @property
     def rank_count(self) -> int:
-        """The processes that share each layer."""
+        """The processes that share each layer. `gpu_share` counts them on a CPU too."""
         return int(self.gpu_share) if self.tensor_parallel else 1
+
+    @property
+    def float8_key(self) -> str | None:
+        """A key that asks for FP8, if any does."""
+        return next((k for k in ("quantize", "kv_cache_dtype") if getattr(self, k) == "fp8"), None)
+
+    def gpu_dtype(self, stated: str) -> str:
+        """The type that a GPU computes in. `stated` is the one that the checkpoint names."""
+        if self.dtype != "auto":
+            return self.dtype
+        # float32 takes twice the memory and no tensor cores, and bfloat16 has its range.
+        return "bfloat16" if stated == "float32" else stated
 
     @property
     def max_step_tokens(self) -> int:

@@ -11,6 +11,7 @@ from serve_app.errors import SetupError
 
 GIB = 1 << 30
 _OUTSIDE_ALLOCATOR = 3 * GIB // 4  # a process's CUDA context, kernels and graphs
+_COLLECTIVES = GIB // 2  # NCCL's buffers, which are outside it too
 _LEAST_WORKSPACE = GIB // 2  # beside the weights, for a step and some cache
 _USABLE = 0.97  # of the allocator's limit; the rest is lost between its segments
 
@@ -24,9 +25,21 @@ class MemoryUse(NamedTuple):
     block: int  # one KV block, over the layers that are on this device
 
 
-def allocator_limit(total: int, share: float) -> int:
+def allocator_limit(total: int, share: float, ranks: int = 1) -> int:
     """What torch may take of a device, so that the whole process stays within its share."""
-    return max(0, int(total * min(1, share)) - _OUTSIDE_ALLOCATOR)
+    outside = _OUTSIDE_ALLOCATOR + (_COLLECTIVES if ranks > 1 else 0)
+    return max(0, int(total * min(1, share)) - outside)
+
+
+def check_shard_fits(weights: int, totals: Sequence[int]) -> None:
+    """With tensor parallelism, each GPU holds about as many `weights` as any other."""
+    ranks = len(totals)
+    room = max(0, allocator_limit(min(totals), 1, ranks) - _LEAST_WORKSPACE)
+    if weights > room:
+        raise SetupError(
+            f"each of its {ranks} ranks has {weights / GIB:.1f} GiB of weights, but a GPU has room "
+            f"for {room / GIB:.1f}; it takes a larger 'gpu', or fewer bits with 'quantize'"
+        )
 
 
 def place_layers(

@@ -14,6 +14,7 @@ _BITS = {  # a weight's, with its share of its group's scale and zero point
     "bfloat16": 16,
     "int8": 8.75,
     "int4": 4.75,
+    "fp8": 8,
 }
 _MODEST_CACHE = 4 * GIB
 
@@ -38,7 +39,7 @@ def weight_bytes(
         elif name not in tables and config.quantize != "none":
             bits += header.size * _BITS[config.quantize]
         else:
-            bits += header.size * _float_bits(config, model_config, header)
+            bits += header.size * _float_bits(config, header)
     return int(bits / 8)
 
 
@@ -49,16 +50,14 @@ def _tables(model_config: Mapping[str, Any], headers: Mapping[str, Header]) -> s
     return {name for name, h in headers.items() if len(h.shape) == 2 and h.shape[0] == vocabulary}
 
 
-def _float_bits(config: EngineConfig, model_config: Mapping[str, Any], header: Header) -> float:
+def _float_bits(config: EngineConfig, header: Header) -> float:
     if config.dtype != "auto":
         return _BITS[config.dtype]
-    if config.device == "cpu":
-        return header.bits
-    return min(header.bits, _BITS.get(stated_dtype(model_config), 16))
+    return header.bits if config.device == "cpu" else 16
 
 
 def stated_dtype(model_config: Mapping[str, Any]) -> str:
-    """The type that a GPU computes in, unless the config names one."""
+    """The type that the checkpoint names."""
     return str(model_config.get("dtype") or model_config.get("torch_dtype") or "float16")
 
 

@@ -77,8 +77,10 @@ class FusedGpuRunner(NativeRunner):
 
     def open_backend(self, family: Family) -> Backend:
         from serve_app.backends.torch.backend import TorchBackend
+        from serve_app.backends.torch.parallel import ParallelBackend
 
-        backend = TorchBackend(family, self.context)
+        kind = ParallelBackend if self.context.config.tensor_parallel else TorchBackend
+        backend = kind(family, self.context)
         self.fast_paths = backend.fast_paths
         self.lost = backend.lost
         return backend

@@ -15,6 +15,8 @@ from serve_app.backends.torch.checks import use_gptq_kernel
 from serve_app.backends.torch.executor import Executor
 from serve_app.backends.torch.ops import TorchOps
 from serve_app.backends.torch.sampler import TorchSampler
+from serve_app.backends.torch.shard_reading import open_shard, shard_context
+from serve_app.backends.torch.sharding import Shard
 from serve_app.backends.torch.transfer import raising_memory_error
 from serve_app.backends.torch.weights import TorchWeights
 from serve_app.engine.batch import Batch
@@ -29,14 +31,22 @@ class TorchBackend:
     @torch.inference_mode()
     @raising_memory_error()
     def __init__(self, family: Family, context: LoadContext) -> None:
-        self._graph = graph = Graph(family, context.generates)
+        graph = Graph(family, context.generates)
         self._generates = context.generates
         self._family = family
         self.devices = devices.open_devices(context.config)
         self.fast_paths = self.devices.fast_paths
         self.lost: Future[BaseException] = Future()  # set when another rank has gone
+        self._shard: Shard | None = None
+        if self.devices.ranks.count > 1:  # from here on, the model is just a smaller one
+            self._shard = open_shard(graph, context, self.devices.ranks.index)
+            graph = self._shard.graph
+            context = shard_context(context, self._shard)
+        self._graph = graph
         dtype = self.devices.compute_type(context.config, stated_dtype(context.checkpoint.config))
         self.weights = TorchWeights(graph, context, self.devices, dtype)
+        if self._shard:
+            self.weights.row_split = self._shard.row_split
         if self.devices.has_triton:
             use_gptq_kernel(self.weights.modules)
         self.sampler = TorchSampler()
@@ -56,6 +66,8 @@ class TorchBackend:
     @raising_memory_error()
     def set_adapters(self, context: LoadContext) -> None:
         """The CUDA graphs stay valid, since a step with an adapter replays none."""
+        if self._shard:
+            context = shard_context(context, self._shard)
         self.weights.set_adapters(checked_adapters(context, self._graph))
 
     def _make_cache(self, graph: Graph, dtype: torch.dtype) -> TorchCache:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from serve_app.backends.torch.ranks import Ranks
+from serve_app.backends.torch.ranks import Ranks, own_ranks
 from serve_app.engine.config import EngineConfig
 from serve_app.engine.fast_paths import FastPaths
 from serve_app.errors import SetupError
@@ -32,11 +32,11 @@ class Devices:
 
     @property
     def limits(self) -> list[int]:
-        return [allocator_limit(total, self.share) for total in self.totals]
+        return [allocator_limit(total, self.share, self.ranks.count) for total in self.totals]
 
     def compute_type(self, config: EngineConfig, stated: str) -> torch.dtype:
         """`stated` is the type that the checkpoint names."""
-        dtype: torch.dtype = getattr(torch, stated if config.dtype == "auto" else config.dtype)
+        dtype: torch.dtype = getattr(torch, config.gpu_dtype(stated))
         return torch.float16 if dtype == torch.bfloat16 and not self.has_bfloat16 else dtype
 
     def place(
@@ -64,7 +64,8 @@ class HostCpu(Devices):
 
     has_triton = False
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
         self.all = [torch.device("cpu")]
 
     def compute_type(self, config: EngineConfig, stated: str) -> torch.dtype:
@@ -77,11 +78,14 @@ class HostCpu(Devices):
 
 
 class CudaGpus(Devices):
-    """The first CUDA GPUs that the process sees, which in a replica are all that Ray gave it."""
+    """The first CUDA GPUs that the process sees, which in a replica are all that Ray gave it.
+
+    With tensor parallelism, a rank has only its own one of them.
+    """
 
     has_triton = True
 
-    def __init__(self, share: float) -> None:
+    def __init__(self, share: float, ranks: Ranks = Devices.ranks) -> None:
         count = max(1, int(share))
         found = torch.cuda.device_count()
         if found < count:
@@ -90,9 +94,11 @@ class CudaGpus(Devices):
                 "install a CUDA build of torch, or set 'device: cpu'"
             )
         self.share = share
-        self.all = [torch.device("cuda", index) for index in range(count)]
-        cards = [torch.cuda.get_device_properties(device) for device in self.all]
-        self.totals = [card.total_memory for card in cards]
+        self.ranks = ranks
+        cards = [torch.cuda.get_device_properties(index) for index in range(count)]
+        own = [ranks.index] if ranks.count > 1 else range(count)
+        self.all = [torch.device("cuda", index) for index in own]
+        self.totals = [cards[index].total_memory for index in own]
         self.has_bfloat16 = all(card.major >= 8 for card in cards)
         self.has_float8 = all((card.major, card.minor) >= (8, 9) for card in cards)
         for device, limit, total in zip(self.all, self.limits, self.totals, strict=True):
@@ -153,9 +159,10 @@ class AppleGpu(Devices):
 
 
 def open_devices(config: EngineConfig) -> Devices:
+    ranks = own_ranks(config)
     if config.device == "cuda":
-        return CudaGpus(config.gpu_share)
-    return AppleGpu() if config.device == "mps" else HostCpu()
+        return CudaGpus(config.gpu_share, ranks)
+    return AppleGpu() if config.device == "mps" else HostCpu(ranks)
 
 
 @contextmanager

@@ -1,10 +1,20 @@
 """The collectives of tensor parallelism. A rank is one process, with one part of every layer."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
+
+from serve_app.engine.config import EngineConfig
+from serve_app.planning.machine import thread_count
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LONGEST_WAIT = timedelta(minutes=30)  # for a rank that is slow to load; `step_s` bounds a step
 
 
 class Ranks:
@@ -28,12 +38,11 @@ class Ranks:
         """[rows, width]: the ranks' equal parts side by side, without the last one's padding."""
         if self.count == 1:
             return part
-        rows, columns = part.shape
-        if self._is_alone or not rows:
+        if self._is_alone or not len(part):
             return part.repeat(1, self.count)[:, :width]
-        parts = part.new_empty(self.count * rows, columns)
-        distributed.all_gather_into_tensor(parts, part.contiguous())
-        return parts.view(self.count, rows, columns).transpose(0, 1).flatten(1)[:, :width]
+        parts = [part.new_empty(part.shape) for _ in range(self.count)]
+        distributed.all_gather(parts, part.contiguous())
+        return torch.cat(parts, 1)[:, :width]
 
     def broadcast(self, values: Tensor) -> Tensor:
         """The first rank's values, in place. Only that rank samples, and so knows new tokens."""
@@ -62,3 +71,36 @@ class Ranks:
             yield
         finally:
             self._is_alone = was_alone
+
+
+def own_ranks(config: EngineConfig) -> Ranks:
+    """A process that has not joined the others yet is the first, which starts them."""
+    has_joined = config.tensor_parallel and distributed.is_initialized()
+    return Ranks(distributed.get_rank() if has_joined else 0, config.rank_count)
+
+
+def join(rank: int, config: EngineConfig, folder: Path) -> None:
+    """Wait for all ranks. They share a machine, so they meet in a file and listen on loopback."""
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _LOOPBACK
+    torch.set_num_threads(max(1, thread_count(config) // config.rank_count))
+    if config.device == "cuda":
+        torch.cuda.set_device(rank)
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if config.device == "cuda" else "gloo",
+        store=distributed.FileStore(str(folder / "store"), config.rank_count),
+        rank=rank,
+        world_size=config.rank_count,
+        timeout=_LONGEST_WAIT,
+    )
+
+
+def abort() -> None:
+    """End a GPU's wait for a rank that has gone. What it was computing is then nonsense."""
+    if group := distributed.group.WORLD:
+        group.abort()
+
+
+def leave() -> None:
+    if distributed.is_initialized():
+        abort()  # or NCCL would wait for the others to leave too
+        distributed.destroy_process_group()

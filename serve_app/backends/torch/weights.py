@@ -26,11 +26,13 @@ from serve_app.backends.reading import (
 from serve_app.backends.torch.devices import Devices
 from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
 from serve_app.backends.torch.placement import layer_of, place_layers
+from serve_app.backends.torch.sharding import vocabulary_part
 from serve_app.errors import SetupError
 from serve_app.models.graph import Graph, Op
 from serve_app.models.ops import Attention, Embedding, Experts, GatedDelta, Linear, Norm
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense, LinearWeight
+from serve_app.weights.formats.slicing import take_outputs
 from serve_app.weights.lora import Adapter
 
 
@@ -127,9 +129,13 @@ class TorchWeights:
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:
         weights = read_embedding_and_head(self._context.checkpoint, graph)
         embedding = self._load_table(weights[0])
-        if not graph.head or (len(weights) == 1 and self._context.config.quantize == "none"):
+        head = weights[-1]
+        if self.ranks.count > 1:
+            rows = vocabulary_part(head.outputs, self.ranks.index, self.ranks.count)
+            head = take_outputs(head, rows)
+        if not graph.head or (head is weights[0] and self._context.config.quantize == "none"):
             return embedding, embedding
-        return embedding, self._load(weights[-1:], self._home, is_table=True)
+        return embedding, self._load([head], self._home, is_table=True)
 
     def _load_table(self, weight: LinearWeight) -> DenseLinear:
         """Looking a token up takes floats, so an embedding is never quantized."""
