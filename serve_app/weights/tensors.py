@@ -20,6 +20,13 @@ from serve_app.weights.files import read_json
 _SUFFIXES = (".safetensors", ".bin", ".pt")
 _USUAL_NAMES = ("model", "pytorch_model")
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_NUMBERS: dict[str, Any] = {  # by safetensors' names
+    **_FLOATS,
+    **{f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "BOOL": np.bool_,
+}
 
 
 class Header(NamedTuple):
@@ -105,13 +112,12 @@ class Tensors:
             )
         if name in self._unpickled:
             return np.array(self._unpickled[name][part or ()])
-        if stored == "F8_E4M3":  # safetensors gives these only to torch
-            mapped = np.memmap(path, ml_dtypes.float8_e4m3fn, "r", self._offset(name), found)
-            return np.array(mapped[part or ()])
-        # Opened for each read, since the pages of a mapped file count as ours until it is closed.
-        with _opened(path) as file:
-            tensor: NDArray[Any] = file.get_slice(name)[part] if part else file.get_tensor(name)
-            return tensor
+        if stored not in _NUMBERS:
+            raise SetupError(f"{name} in {path} is stored as {stored}, which Tokenray cannot read")
+        # safetensors would parse the whole header again, and a model with experts has a long one.
+        # Mapped for each read, since a mapped file's pages count as ours until it is closed.
+        mapped = np.memmap(path, _NUMBERS[stored], "r", self._offset(name), found)
+        return np.array(mapped[part or ()])
 
     def _offset(self, name: str) -> int:
         """In a file whose header safetensors has checked."""
