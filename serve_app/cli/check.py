@@ -13,9 +13,10 @@ from serve_app.plan import Machine, ModelPlan, plan_model
 from serve_app.planning.autoscaling import autoscaling_config
 from serve_app.planning.gpu_memory import GIB
 from serve_app.planning.machine import available_memory
-from serve_app.runners.registry import BUILT_IN, import_runner, runner_name
+from serve_app.planning.memory import replica_bytes
+from serve_app.runners.registry import BUILT_IN, FUSED, import_runner, runner_name
 
-_COLUMNS = ["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS", "TOOLS", "TASK"]
+_COLUMNS = ["MODEL", "RUNNER", "DEVICE", "CONTEXT", "WEIGHTS", "FITS", "TOOLS", "TASK", "MEMORY"]
 _VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 
@@ -69,10 +70,23 @@ def _row(spec: ModelSpec, plan: ModelPlan) -> list[object]:
     device = plan.device
     if spec.config.gpu_share:
         device += f" (gpu: {spec.config.gpu_share:g})"
-    size = "unknown" if plan.weight_bytes is None else f"{plan.weight_bytes / GIB:.2f} GiB"
-    fits = _VERDICTS[plan.fits]
     card = spec.card
-    return [card.name, runner, device, card.max_context, size, fits, _tool_format(spec), card.task]
+    weights = _gib(plan.weight_bytes)
+    fits = _VERDICTS[plan.fits]
+    tools = _tool_format(spec)
+    memory = _memory(spec, plan)
+    return [card.name, runner, device, card.max_context, weights, fits, tools, card.task, memory]
+
+
+def _memory(spec: ModelSpec, plan: ModelPlan) -> str:
+    if plan.device == "cuda":
+        return "its share"  # the KV cache takes all that the weights leave
+    imports_torch = plan.runners != [FUSED] or spec.sees_images
+    return _gib(plan.weight_bytes and replica_bytes(plan.weight_bytes, imports_torch))
+
+
+def _gib(size: int | None) -> str:
+    return "unknown" if size is None else f"{size / GIB:.2f} GiB"
 
 
 def _tool_format(spec: ModelSpec) -> str:

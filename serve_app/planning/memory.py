@@ -17,13 +17,17 @@ _BITS = {  # a weight's, with its share of its group's scale and zero point
     "fp8": 8,
 }
 _MODEST_CACHE = 4 * GIB
+_UNUSED_PARTS = {"audio_tower", "embed_audio", "mtp"}  # the last is a head that drafts tokens
+# What a replica's process holds beside weights and cache, as `benchmarks.memory` measures it.
+_RUNTIME = int(0.2 * GIB)
+_RUNTIME_WITH_TORCH = int(0.42 * GIB)
 
 
 def weight_bytes(
     config: EngineConfig, model_config: Mapping[str, Any], headers: Mapping[str, Header]
 ) -> int:
     """An estimate of what tensors take once they are loaded, given their config.json."""
-    counted = dict(headers)
+    counted = {name: h for name, h in headers.items() if _UNUSED_PARTS.isdisjoint(name.split("."))}
     if model_config.get("tie_word_embeddings") and len(_tables(model_config, headers)) > 1:
         counted.pop("lm_head.weight", None)  # a copy of the embedding
     tables = _tables(model_config, counted)
@@ -41,6 +45,11 @@ def weight_bytes(
         else:
             bits += header.size * _float_bits(config, header)
     return int(bits / 8)
+
+
+def replica_bytes(weights: int, imports_torch: bool) -> int:
+    """What a replica on a CPU holds once it has loaded. Its KV cache then grows with use."""
+    return weights + (_RUNTIME_WITH_TORCH if imports_torch else _RUNTIME)
 
 
 def _tables(model_config: Mapping[str, Any], headers: Mapping[str, Header]) -> set[str]:

@@ -9,3 +9,10 @@ def test_a_vision_models_embedding_has_8_bits_at_int4():
     headers = {"embed_tokens.weight": Header.of_safetensors((1000, 64), "BF16")}
     # Each 32 codes have a scale of two bytes, and a zero point of one.
     assert weight_bytes(config, {"text_config": {"vocab_size": 1000}}, headers) == 2000 * 35
+
+
+def test_parts_that_no_runner_loads_take_no_memory():
+    config = engine_config(ModelConfig(source="m", gpu=0))
+    names = "model.audio_tower.proj.weight", "mtp.fc.weight", "model.layers.0.mlp.up_proj.weight"
+    headers = dict.fromkeys(names, Header.of_safetensors((10, 64), "BF16"))
+    assert weight_bytes(config, {}, headers) == 10 * 64 * 2

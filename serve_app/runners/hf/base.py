@@ -122,16 +122,18 @@ class TransformersRunner(BaseRunner):
             self.model.set_submodule(name, self._wrap(matrix, *weight.shape))
 
     def _move_the_rest(self) -> None:
+        on_cpu = self.device == "cpu"
         for module in self.model.modules():
             is_embedding = type(module) is nn.Embedding
             is_large = is_embedding and module.weight.numel() > _LARGEST_WIDENED_EMBEDDING
-            if is_large and self.device == "cpu":
+            if is_large and on_cpu:
                 module.register_forward_hook(lambda _module, _args, out: out.float())
-                continue
             for parameter in module.parameters(recurse=False):
-                if parameter.is_floating_point():
-                    parameter.data = parameter.data.to(self.dtype)
-        if self.device != "cpu":
+                keeps_type = not parameter.is_floating_point() or (is_large and on_cpu)
+                dtype = parameter.dtype if keeps_type else self.dtype
+                # A copy lets go of the mapped file, in which the packed layers' originals are too.
+                parameter.data = parameter.data.to(dtype, copy=on_cpu)
+        if not on_cpu:
             place_model(self.model, self.devices, self.context.config.gpu_split)
             if self.devices.has_triton:
                 use_gptq_kernel(self.model)
