@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.hardware import Limits, describe_limits, measure_limits
 from benchmarks.isolation import in_new_process
-from benchmarks.loading import LLAMA_8B, write_random_llama
+from benchmarks.random_gptq import LLAMA_8B, write_random_gptq
 from serve_app.assemble import load_engine
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
@@ -99,7 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if args.model == "random-8b":
-            in_new_process(write_random_llama, Path(scratch), LLAMA_8B)
+            in_new_process(write_random_gptq, Path(scratch), LLAMA_8B)
             args.model, args.quantize = scratch, "none"
         settings = {"quantize": args.quantize, "runner": "fused", "speculate": False}
         config = ModelConfig(source=args.model, **settings)
