@@ -31,7 +31,11 @@ def strict_page(browser):
         page.on("request", lambda request: urls.append(request.url))
         yield page
         assert faults == []
-        assert [url for url in urls if not url.startswith(page.url)] == []
+        assert [url for url in urls if not url.startswith((page.url, "data:"))] == []
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
 
 
 def ask(page, text):

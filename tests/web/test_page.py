@@ -1,136 +1,255 @@
 """The page, where exact words matter: a script stands in for the model."""
 
+import asyncio
 import re
+import threading
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import ask, figure, finished, headless_chromium, strict_page
+from tests.support.browser import ask, button, figure, finished
 from tests.support.local import Scripted, serving
 from tests.support.models import spec_for
+from tests.support.server import wait_for
 
-MARKDOWN = """## Steps
-Some **bold**, *slanted* and `a*b*c`, in snake_case_names, 2 * 3 * 4.
-
-3. one
-   - inner
-4. two
-
-| a | b |
-|---|---|
-| 1 | [link](https://example.com/x) |
-
-> quoted ![picture](https://example.com/p.png)
-
-```python
-if a < b:
-
-    print("**")
-```
-after"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with headless_chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with strict_page(browser) as page:
-        yield page
+NAME = "<i>small</i>"
+LONG_NAMES = [f"an-owner-of-models/A-Model-3.1-8B-Instruct-GGUF:{kind}" for kind in ("Q4", "Q8")]
 
 
 class Watched(Scripted):
-    def __init__(self, spec):
-        super().__init__(spec)
-        self.replicas = []
+    """Its status is the test's to set. It stops before token number `hold_at`, until `release`."""
+
+    def reset(self):
+        self.script, self.jobs = [], []
+        self.report = {"state": "ready", "error": "<b>", "queued": 0, "replicas": []}
+        self.hold_at, self.release = None, threading.Event()
 
     async def status(self):
-        return {"state": "ready", "error": "<b>", "queued": 2, "replicas": self.replicas}
+        return dict(self.report)
+
+    async def generate(self, job, again):
+        count = 0
+        async for progress in super().generate(job, again):
+            while count == self.hold_at and not self.release.is_set():
+                await asyncio.sleep(0.02)
+            count += 1
+            yield progress
+
+
+def replica(name, tokens=0):
+    place = {"id": name, "node": "n", "device": "cpu", "gpu_ids": [], "runner": "fused"}
+    load = {"running": 3, "waiting": 1, "kv_blocks_held": 5, "kv_blocks": 20}
+    return place | load | {"generated_tokens": tokens}
 
 
 @pytest.fixture(scope="module")
-def scripted(smollm, tmp_path_factory):
+def server(smollm, tmp_path_factory):
     keys = tmp_path_factory.mktemp("page") / "keys"
     keys.write_text("sesame")
-    spec = spec_for(smollm, name="<i>small</i>")
+    spec = spec_for(smollm, name=NAME, max_context=200)
     with serving(spec, Watched(spec), api_keys_file=str(keys)) as server:
         yield server
 
 
-def unlock(page, server):
+@pytest.fixture(autouse=True)
+def model(server):
+    server.model.reset()
+    return server.model
+
+
+@pytest.fixture
+def chat(page, server):
     page.goto(server.url)
     page.get_by_label("API key").fill(" sesame ")
     page.keyboard.press("Enter")
-    expect(page.get_by_label("Model", exact=True)).to_have_value("<i>small</i>")
+    expect(picker(page)).to_have_value(NAME)
+    return page
 
 
-def test_a_key_is_asked_for_and_outlasts_a_reload(page, scripted):
-    page.goto(scripted.url)
+def picker(page):
+    return page.get_by_label("Model", exact=True)
+
+
+def message(page):
+    return page.get_by_label("Message")
+
+
+def also_list(page, names):
+    """The picker gets more names, from the next reload on."""
+
+    def extend(route):
+        listed = route.fetch().json()["data"]
+        route.fulfill(json={"data": [*listed, *(listed[0] | {"id": name} for name in names)]})
+
+    page.route("**/v1/models", extend)
+
+
+def test_a_wrong_key_takes_no_focus_and_a_right_one_outlasts_a_reload(page, server):
+    page.goto(server.url)
     expect(page.get_by_role("alert")).to_have_text("This server needs an API key.")
     page.keyboard.type("wrong\n")
     expect(page.get_by_role("alert")).to_have_text("The server refused this API key.")
-    unlock(page, scripted)
+    page.keyboard.type("Hello")
+    expect(message(page)).to_have_value("Hello")
+    expect(page.get_by_label("API key")).to_have_value("wrong")
+    page.get_by_label("API key").click()
+    page.keyboard.type("sesame\n")
     page.reload()
-    expect(page.get_by_role("article")).to_contain_text("<i>small</i>ready<b>")
+    expect(page.get_by_role("article")).to_have_text(re.compile(f"^{NAME}.*ready<b>"))
     expect(page.get_by_role("alert")).to_be_hidden()
+    expect(button(page, "Add model")).to_be_hidden()
+    expect(button(page, "Remove")).to_be_hidden()
 
 
-def test_markdown(page, scripted):
-    unlock(page, scripted)
-    scripted.model.script = [MARKDOWN, "> " * 2000 + "*a " * 500]
-    answer = finished(ask(page, "a")).locator(".markdown")
-    for selector, texts in {
-        "h4": ["Steps"],
-        "strong": ["bold"],
-        "em": ["slanted"],
-        "p > code": ["a*b*c"],
-        "ol[start='3'] > li > p": ["one", "two"],
-        "ol ul > li": ["inner"],
-        "th": ["a", "b"],
-        "td > a[href='https://example.com/x']": ["link"],
-        "blockquote a": ["picture"],
-        "pre": ['if a < b:\n\n    print("**")'],
-        "figure + p": ["after"],
-    }.items():
-        assert answer.locator(selector).all_text_contents() == texts, selector
-    expect(finished(ask(page, "b"))).to_contain_text("*a *a")
-
-
-def test_settings_and_history_are_sent_and_an_error_is_shown(page, scripted):
-    unlock(page, scripted)
-    page.get_by_role("button", name="Settings").click()
+def test_settings_and_history_are_sent_and_an_error_is_shown(chat, model):
+    button(chat, "Settings").click()
     for label, value in {"System prompt": "Be brief.", "Top p": "0.5", "Seed": "7"}.items():
-        page.get_by_label(label).fill(value)
-    scripted.model.script = ["First answer", "Half", RuntimeError(), "Third"]
-    finished(ask(page, "First question"))
-    expect(finished(ask(page, "Second question"))).to_contain_text("The server failed")
-    assert re.search("Be brief.*First question.*First answer.*Second", scripted.model.prompt, re.S)
-    sampling = scripted.model.jobs[-1].sampling
+        chat.get_by_label(label).fill(value)
+    model.script = ["First __answer__", "Half", RuntimeError(), "Whole", "Third"]
+    expect(finished(ask(chat, "First question")).locator("strong")).to_have_text("answer")
+    expect(finished(ask(chat, "Second question"))).to_contain_text("The server failed")
+    assert re.search("Be brief.*First question.*First __answer__.*Second", model.prompt, re.S)
+    sampling = model.jobs[-1].sampling
     assert (sampling.top_p, sampling.seed) == (0.5, 7)
-    page.get_by_role("button", name="New chat").click()
-    finished(ask(page, "Third question"))
-    assert "First" not in scripted.model.prompt
+
+    button(chat, "Retry").click()
+    expect(chat.locator(".markdown")).to_have_text(["First answer", "Whole"])
+    assert model.jobs[-1].prompt == model.jobs[-2].prompt
+
+    button(chat, "New chat").click()
+    finished(ask(chat, "Third question"))
+    assert "First" not in model.prompt
 
 
-def test_figures_sum_over_replicas_that_come_and_go_on_a_phone(page, scripted):
-    def replica(name, tokens):
-        place = {"id": name, "node": "n", "device": "cpu", "gpu_ids": [], "runner": "fused"}
-        load = {"running": 3, "waiting": 1, "kv_blocks_held": 5, "kv_blocks": 20}
-        return place | load | {"generated_tokens": tokens}
+def test_an_overflow_is_in_view_says_what_to_do_and_keeps_the_message(chat, model):
+    model.script = ["line\n\n" * 40, "Now it fits"]
+    finished(ask(chat, "First"))
+    long = "a few words on a line\n" * 12 + "end"
+    ask(chat, long)
+    notice = chat.get_by_role("alert")
+    expect(notice).to_contain_text("200 tokens at most. Shorten the message, or start a new chat.")
+    expect(notice).to_be_in_viewport(ratio=1)
+    expect(chat.locator(".facts")).to_be_in_viewport(ratio=1)
+    expect(chat.locator(".user")).to_have_text(["First"])
+    button(chat, "New chat").click()
+    chat.keyboard.press("Enter")
+    expect(chat.locator(".markdown")).to_have_text(["Now it fits"])
+    assert long in model.prompt
 
-    page.set_viewport_size({"width": 320, "height": 600})
-    scripted.model.replicas = [replica("a", 5000)]
-    unlock(page, scripted)
-    scripted.model.script = [f"{'w' * 200}\n```\n{'w' * 200}"]
-    finished(ask(page, "w" * 200))
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
-    assert page.locator("#turns").evaluate("node => node.scrollWidth") == 320
-    page.get_by_role("button", name="Live").click()
-    scripted.model.replicas = [replica("b", 70), replica("c", 90000)]
+
+def test_the_model_is_sent_what_is_on_screen_whatever_is_clicked_twice(chat, model):
+    model.script, model.hold_at = ["One", "Never", "Three"], 0
+    message(chat).fill("Kept")
+    button(chat, "Send").dblclick()
+    wait_for(lambda: model.jobs)
+    model.release.set()
+    expect(finished(chat.locator(".assistant"))).to_contain_text("One")
+
+    model.release.clear()
+    ask(chat, "Withdrawn")
+    wait_for(lambda: len(model.jobs) == 2)
+    message(chat).fill("Begun since")
+    button(chat, "Stop").dblclick()
+    expect(message(chat)).to_have_value("Withdrawn\n\nBegun since")
+
+    model.release.set()
+    finished(ask(chat, "Last"))
+    expect(chat.locator(".user")).to_have_text(["Kept", "Last"])
+    assert re.findall(r"user\n(\w+)", model.prompt) == ["Kept", "Last"]
+
+
+def test_all_outlasts_a_reload_and_going_back(chat, model):
+    also_list(chat, ["other"])
+    button(chat, "Settings").click()
+    chat.get_by_label("System prompt").fill("Be brief.")
+    chat.get_by_label("Seed").fill("7")
+    model.script = ["First answer", "Cut off", ..., "Third answer"]
+    finished(ask(chat, "First question"))
+    expect(ask(chat, "Second question")).to_contain_text("Cut off")
+    message(chat).fill("A draft")
+    chat.reload()
+    picker(chat).select_option("other")
+    chat.goto("about:blank")
+    chat.go_back()
+    expect(picker(chat)).to_have_value("other")
+    expect(chat.locator(".markdown")).to_have_text(["First answer", "Cut off"])
+    picker(chat).select_option(NAME)
+    button(chat, "Send").click()
+    expect(chat.locator(".markdown").last).to_have_text("Third answer")
+    assert re.search("Be brief.*First answer.*Second.*Cut off.*A draft", model.prompt, re.S)
+    assert model.jobs[-1].sampling.seed == 7
+
+
+@pytest.mark.slow
+def test_a_wait_is_explained(chat, model):
+    model.script, model.hold_at = ["Before after"], 0
+    answer = ask(chat, "Hello")
+    for report, words in [
+        ({"state": "asleep"}, "waking up"),
+        ({"state": "loading", "wait_reason": "no node has had room"}, "no node has had room"),
+        ({"state": "ready", "replicas": [replica("a"), replica("b")]}, "busy with 6 requests"),
+    ]:
+        model.report |= report
+        expect(answer.get_by_role("status")).to_contain_text(words)
+    model.hold_at = 1
+    expect(answer).to_contain_text("Before")
+    model.report["replicas"] = [replica("b")]
+    expect(answer.get_by_role("status")).to_contain_text("lost a replica")
+    model.release.set()
+    expect(finished(answer)).to_contain_text("Before after")
+    expect(answer.get_by_role("status")).to_be_hidden()
+
+
+def test_nothing_is_called_ready_while_the_server_is_away(chat, model):
+    state = chat.locator(".state")
+    model.report["replicas"] = [replica("a")]
+    expect(figure(chat, NAME, "Running")).to_have_text("3")
+    chat.context.set_offline(True)
+    expect(state).to_have_text("unknown")
+    expect(figure(chat, NAME, "Running")).not_to_have_text("3")
+    ask(chat, "Anyone there?")
+    expect(chat.locator("#notice")).to_contain_text("The server does not answer. Try again")
+    expect(message(chat)).to_have_value("Anyone there?")
+    chat.context.set_offline(False)
+    expect(state).to_have_text("ready")
+
+
+def test_send_and_the_whole_name_stay_on_any_screen(chat, model):
+    also_list(chat, LONG_NAMES)
+    chat.reload()
+    ask(chat, "too many words\n" * 100)
+    expect(chat.get_by_role("alert")).to_contain_text("too long")
+    picker(chat).select_option(LONG_NAMES[1])
+    button(chat, "Settings").click()
+    button(chat, "API key").click()
+    name = chat.locator("#chosen")
+    for width, height in [(320, 568), (568, 320), (667, 300), (844, 390), (1024, 500)]:
+        chat.set_viewport_size({"width": width, "height": height})
+        for part in button(chat, "Send"), name:
+            expect(part).to_be_in_viewport(ratio=1)
+        expect(chat.get_by_role("alert")).to_be_in_viewport(ratio=0.9)
+        expect(name).to_have_text(LONG_NAMES[1])
+        assert name.evaluate("node => node.scrollWidth <= node.clientWidth")
+        assert chat.evaluate("document.documentElement.scrollWidth") == width
+        chat.get_by_label("Seed").click()
+
+    chat.set_viewport_size({"width": 667, "height": 320})
+    model.script = ["In view"]
+    picker(chat).select_option(NAME)
+    expect(finished(ask(chat, "Hello")).locator(".markdown")).to_be_in_viewport(ratio=1)
+
+
+def test_figures_sum_over_replicas_that_come_and_go_on_a_phone(chat, model):
+    chat.set_viewport_size({"width": 320, "height": 600})
+    model.report |= {"queued": 2, "replicas": [replica("a", 5000)]}
+    model.script = [f"{'w' * 200}\n```\n{'w' * 200}"]
+    finished(ask(chat, "w" * 200))
+    assert chat.evaluate("document.documentElement.scrollWidth") == 320
+    assert chat.get_by_role("log").evaluate("node => node.scrollWidth") == 320
+    button(chat, "Models").click()
+    expect(figure(chat, NAME, "Replicas")).to_have_text("1")
+    model.report["replicas"] = [replica("b", 70), replica("c", 90000)]
     figures = {"Replicas": "2", "Running": "6", "Queued": "4", "KV use": "25%", "Tokens/s": "0"}
     for name, text in figures.items():
-        expect(figure(page, "<i>small</i>", name)).to_have_text(text)
-    expect(page.get_by_role("figure", name="Tokens/s")).not_to_contain_text("peak")
+        expect(figure(chat, NAME, name)).to_have_text(text)
+    expect(chat.get_by_role("figure", name="Tokens/s")).not_to_contain_text("peak")

@@ -1,47 +1,60 @@
 // The server's routes. Paths are relative, so that the page works under a proxy's prefix.
 
-const KEY = "tokenray-api-key";
+import { stored } from "./storage.js";
 
-export const savedKey = () => sessionStorage.getItem(KEY) ?? "";
-export const saveKey = (key) => sessionStorage.setItem(KEY, key);
+const GET_TIMEOUT_MS = 8000;
 
-export class KeyError extends Error {}
-
-export async function get(path) {
-  return (await request(path, { signal: AbortSignal.timeout(15_000) })).json();
+/** `status` is the reply's, or 0 if the connection failed or the error came within a stream. */
+export class ApiError extends Error {
+  constructor(message, { status = 0, code = null, retryAfter = null } = {}) {
+    super(message);
+    Object.assign(this, { status, code, retryAfter });
+  }
 }
 
-/** Yields the data of each event. Aborting `signal` hangs up, which ends the answer. */
-export async function* events(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
-  const reply = await request(path, { method: "POST", body: JSON.stringify(body), signal }, headers);
+export const savedKey = () => stored("key", "");
+
+export async function get(path) {
+  const reply = await request(path, { signal: AbortSignal.timeout(GET_TIMEOUT_MS) });
+  return reply.json().catch(noAnswer);
+}
+
+export const remove = (path) => request(path, { method: "DELETE" });
+
+/** Yields the data of each event. Aborting `signal` hangs up. */
+export async function* events(method, path, body, signal) {
+  const headers = { "Content-Type": "application/json", Accept: "text/event-stream" };
+  const reply = await request(path, { method, body: JSON.stringify(body), signal }, headers);
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection closed before the answer was complete.");
+    if (done) throw new ApiError("The connection closed before the answer was complete.");
     const lines = (rest + value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new ApiError(event.error.message, { code: event.error.code });
       yield event;
     }
   }
 }
 
 async function request(path, options, headers = {}) {
-  if (savedKey()) headers.Authorization = `Bearer ${savedKey()}`;
-  const reply = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The server does not answer.");
-  });
-  if (reply.status === 401) {
-    throw new KeyError(savedKey() ? "The server refused this API key." : "This server needs an API key.");
+  const key = savedKey();
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const reply = await fetch(path, { ...options, headers }).catch(noAnswer);
+  if (reply.ok) return reply;
+  const { status } = reply;
+  if (status === 401) {
+    throw new ApiError(key ? "The server refused this API key." : "This server needs an API key.", { status });
   }
-  if (!reply.ok) {
-    const body = await reply.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `The server answered ${reply.status}.`);
-  }
-  return reply;
+  const error = (await reply.json().catch(() => null))?.error;
+  const details = { status, code: error?.code, retryAfter: Number(reply.headers.get("Retry-After")) };
+  throw new ApiError(error?.message ?? `The server answered ${status}.`, details);
+}
+
+function noAnswer() {
+  throw new ApiError("The server does not answer.");
 }

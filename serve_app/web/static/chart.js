@@ -43,6 +43,15 @@ export class Chart {
     this.#area.setAttribute("d", runs.map(outline).join(""));
   }
 
+  /** The present value is not known. The earlier ones stay. */
+  showUnknown() {
+    this.#value.textContent = "–";
+  }
+
+  get isFlat() {
+    return this.#points.every((point) => !point.value);
+  }
+
   #runs() {
     const runs = [];
     for (const point of this.#points) {

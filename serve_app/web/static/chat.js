@@ -1,152 +1,160 @@
-// The conversation: sending a message, and showing its answer as it streams.
+// The conversation. The model is sent exactly the turns that are on screen, so a question that
+// gets no answer leaves the screen, and goes back to where it was written.
 
 import { events } from "./api.js";
-import { byId, element, expand, updateChildren } from "./dom.js";
-import { markdown } from "./markdown.js";
+import { clearDraft, draft, focusMessage, restoreDraft, showNotice } from "./composer.js";
+import { byId, expand } from "./dom.js";
+import { explainError } from "./explain.js";
+import { checkSettings, chosenModel, readSettings } from "./settings.js";
+import { store, stored } from "./storage.js";
+import { Turn } from "./turn.js";
 
-const [turns, message, settings] = ["turns", "message", "settings"].map(byId);
+const NEAR_END_PX = 40;
+const LEAST_HEIGHT_PX = 120; // of the conversation; with less, the settings make way for an answer
+const [scroller, list] = ["conversation", "turns"].map(byId);
 
-let history = [];
-let answering = null; // the AbortController of the answer under way
+let turns = [];
+let isFollowing = true; // whether the view stays at the conversation's end
+let answering = null; // the turn under way, its model, its AbortController, and the turn that it retries
 
-export function showModels(names) {
-  const chosen = byId("model").value;
-  byId("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+/** `models` is that of /status, or null if the server has not given it. */
+export function explainWaiting(models) {
+  answering?.turn.showStatus(models?.[answering.model.parent ?? answering.model.id] ?? null);
 }
 
-async function ask(question) {
-  const conversation = history; // "New chat" replaces it, perhaps before this answer ends
-  const turn = { role: "user", content: question };
-  const answer = new Answer();
-  turns.append(element("div", { className: "user" }, question), answer.node);
-  turns.scrollTop = turns.scrollHeight;
-  setAnswering(new AbortController());
-  const { signal } = answering;
-  try {
-    for await (const chunk of events("v1/chat/completions", requestBody(turn), signal)) answer.add(chunk);
-  } catch (error) {
-    if (signal.aborted) answer.ending = "stopped";
-    else answer.fail(error.message);
-    if (!signal.aborted && !answer.text && !message.value) setMessage(question); // to try again
+function send() {
+  const question = draft();
+  if (!(question.text || question.images.length) || !canAsk(question)) return;
+  clearDraft();
+  ask(question);
+}
+
+function retry() {
+  const last = turns.at(-1);
+  if (!canAsk(last.question)) return;
+  setTurns(turns.slice(0, -1));
+  ask(last.question, last);
+}
+
+function canAsk(question) {
+  if (answering || !checkSettings()) return false;
+  const model = chosenModel();
+  const hasImages = [question, ...turns.map((turn) => turn.question)].some(({ images }) => images.some(Boolean));
+  let obstacle = model ? "" : "There is no model to chat with yet.";
+  if (model && hasImages && !model.vision) {
+    obstacle = `${model.id} does not take images. Choose a model that does, or start a new chat without them.`;
   }
-  if (answer.text) conversation.push(turn, { role: "assistant", content: answer.text });
-  answer.finish();
-  setAnswering(null);
+  showNotice(obstacle);
+  return !obstacle;
 }
 
-function requestBody(turn) {
-  const system = byId("system").value.trim();
-  const numbers = [...new FormData(settings)].filter(([, value]) => value !== "");
+async function ask(question, retried = null) {
+  const model = chosenModel();
+  const body = requestBody(model, question);
+  const turn = new Turn({ question, model: model.id }, retry);
+  const controller = new AbortController();
+  store("model", model.id); // or a model that is added later could take this chat over
+  setTurns([...turns, turn]);
+  setAnswering({ turn, model, controller, retried });
+  isFollowing = true;
+  if (scroller.clientHeight < LEAST_HEIGHT_PX) expand(byId("settings-toggle"), false);
+  try {
+    for await (const chunk of events("POST", "v1/chat/completions", body, controller.signal)) {
+      if (controller.signal.aborted) return;
+      turn.add(chunk);
+    }
+    if (!controller.signal.aborted) finish();
+  } catch (error) {
+    if (!controller.signal.aborted) breakOff(explainError(error, model, turns.length === 1));
+  }
+}
+
+function requestBody(model, question) {
+  const { system, sampling } = readSettings();
+  const earlier = turns.flatMap((turn) => [userMessage(turn.question), { role: "assistant", content: turn.text }]);
   return {
-    ...Object.fromEntries(numbers.map(([name, value]) => [name, Number(value)])),
-    model: byId("model").value || undefined,
-    messages: [...(system ? [{ role: "system", content: system }] : []), ...history, turn],
+    ...sampling,
+    model: model.id,
+    messages: [...(system ? [{ role: "system", content: system }] : []), ...earlier, userMessage(question)],
     stream: true,
     stream_options: { continuous_usage_stats: true },
   };
 }
 
-class Answer {
-  text = "";
-  ending = "";
-  #reasoning = "";
-  #sent = performance.now();
-  #first = null; // the time and token count of the first chunk, and of the latest
-  #last = null;
-  #frame = 0;
-  #thoughts = element("div");
-  #thinking = element("details", { hidden: true }, element("summary", {}, "Reasoning"), this.#thoughts);
-  #body = element("div", { className: "markdown" });
-  #facts = element("p", { className: "facts" }, "Waiting for the first token…");
-  node = element("div", { className: "assistant", ariaBusy: "true" }, this.#thinking, this.#body, this.#facts);
-
-  add({ choices: [choice], usage }) {
-    this.text += choice.delta.content ?? "";
-    this.#reasoning += choice.delta.reasoning_content ?? "";
-    if (choice.finish_reason === "length") this.ending = "cut at the token limit";
-    this.#last = { at: performance.now(), tokens: usage.completion_tokens };
-    this.#first ??= this.#last;
-    this.#frame ||= requestAnimationFrame(() => this.#draw());
-  }
-
-  fail(problem) {
-    this.#facts.before(element("p", { className: "error" }, problem));
-  }
-
-  finish() {
-    this.#draw();
-    this.node.ariaBusy = "false";
-  }
-
-  #draw() {
-    this.#frame = 0;
-    const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 80;
-    this.#thinking.hidden = !this.#reasoning;
-    this.#thoughts.textContent = this.#reasoning;
-    updateChildren(this.#body, markdown(this.text));
-    this.#facts.textContent = [...this.#figures(), this.ending].filter(Boolean).join(" · ");
-    if (following) turns.scrollTop = turns.scrollHeight;
-  }
-
-  #figures() {
-    const [first, last] = [this.#first, this.#last];
-    if (!first) return [];
-    const speed = (1000 * (last.tokens - first.tokens)) / Math.max(1, last.at - first.at);
-    return [
-      `${last.tokens} token${last.tokens === 1 ? "" : "s"}`,
-      speed && `${speed.toFixed(speed < 10 ? 1 : 0)} tokens/s`,
-      `first in ${Math.round(first.at - this.#sent)} ms`,
-    ];
-  }
+function userMessage({ text, images }) {
+  const parts = images.filter(Boolean).map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
 }
 
-function setAnswering(controller) {
-  answering = controller;
+/** Ends the answer early: for `problem`, or with none because it was stopped. */
+function breakOff(problem = "") {
+  if (!answering) return;
+  const { turn, controller, retried } = answering;
+  controller.abort();
+  if (turn.hasBegun) {
+    turn.error = problem;
+    turn.ending = problem ? "" : "stopped";
+  } else {
+    setTurns([...turns.slice(0, -1), ...(retried ? [retried] : [])]);
+    if (!retried) restoreDraft(turn.question);
+    showNotice(problem);
+  }
+  finish();
+}
+
+function finish() {
+  answering.turn.finish();
+  setAnswering(null);
+  store("turns", turns);
+}
+
+function setTurns(wanted) {
+  for (const turn of turns) if (!wanted.includes(turn)) turn.node.remove();
+  list.append(...wanted.filter((turn) => !turns.includes(turn)).map((turn) => turn.node));
+  turns = wanted;
+}
+
+function setAnswering(state) {
+  answering = state;
   byId("send").textContent = answering ? "Stop" : "Send";
   byId("send").classList.toggle("primary", !answering);
 }
 
-function setMessage(text) {
-  message.value = text;
-  fitMessage();
-}
+// The end of the conversation stays in view, whatever grows, unless the reader has scrolled up.
+let lastTop = 0;
+scroller.onscroll = () => {
+  const isNearEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
+  if (isNearEnd || scroller.scrollTop < lastTop) isFollowing = isNearEnd;
+  lastTop = scroller.scrollTop;
+};
+const resizes = new ResizeObserver(() => {
+  if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
+});
+resizes.observe(scroller);
+resizes.observe(list);
 
-function fitMessage() {
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-}
-
-function send() {
-  const question = message.value.trim();
-  if (answering || !question) return;
-  if (!settings.checkValidity()) {
-    expand(byId("settings-toggle"), true);
-    settings.reportValidity();
-    return;
-  }
-  setMessage("");
-  ask(question);
-}
-
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  message.focus();
-  if (answering) answering.abort();
+byId("send").onclick = (event) => {
+  focusMessage();
+  if (event.detail > 1) return; // the first click has turned Send into Stop, or the reverse
+  if (answering) breakOff();
   else send();
 };
-message.oninput = fitMessage;
-message.onkeydown = (event) => {
+byId("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  send();
+  if (!event.repeat) send();
 };
 document.onkeydown = (event) => {
-  if (event.key === "Escape") answering?.abort();
+  if (event.key === "Escape" && !event.isComposing && !event.target.closest("dialog")) breakOff();
 };
-byId("settings-toggle").onclick = () => expand(byId("settings-toggle"));
 byId("clear").onclick = () => {
-  answering?.abort();
-  history = [];
-  turns.replaceChildren();
-  message.focus();
+  breakOff();
+  setTurns([]);
+  store("turns", turns);
+  showNotice("");
+  focusMessage();
 };
+window.onpagehide = () => breakOff();
+
+setTurns(stored("turns", []).map((fields) => new Turn(fields, retry)));
+for (const turn of turns) turn.finish();

@@ -1,7 +1,8 @@
 // The live view: a card for each model, from successive answers of /status.
 
+import { confirmRemoval } from "./admin.js";
 import { Chart } from "./chart.js";
-import { byId, element, updateChildren } from "./dom.js";
+import { byId, element, modelName, quietButton, showText, updateChildren } from "./dom.js";
 
 const cards = new Map();
 
@@ -20,6 +21,10 @@ export function showStatus(models) {
   }
 }
 
+export function showUnknown() {
+  for (const card of cards.values()) card.showUnknown();
+}
+
 class Card {
   #state = element("span", { className: "state" });
   #error = element("p", { className: "error" });
@@ -35,10 +40,12 @@ class Card {
 
   constructor(name) {
     const charts = Object.values(this.#charts).map((chart) => chart.node);
+    const remove = quietButton("Remove", () => confirmRemoval(name));
+    remove.classList.add("admin");
     this.node = element(
       "article",
       { className: "card", ariaLabel: name },
-      element("div", { className: "title" }, element("h3", {}, name), this.#state),
+      element("div", { className: "title" }, element("h3", {}, modelName(name)), remove, this.#state),
       this.#error,
       element("div", { className: "charts" }, charts),
       this.#replicas,
@@ -46,6 +53,7 @@ class Card {
   }
 
   show({ state, error, queued, replicas }, now) {
+    if (state === "unknown") return this.showUnknown();
     const total = (key) => replicas.reduce((sum, replica) => sum + replica[key], 0);
     const values = {
       speed: this.#speed(replicas, now),
@@ -55,8 +63,20 @@ class Card {
       kv: (100 * total("kv_blocks_held")) / (total("kv_blocks") || 1),
     };
     for (const [key, value] of Object.entries(values)) this.#charts[key].add(now, value);
-    this.#state.textContent = this.#state.dataset.state = state;
-    this.#error.textContent = error ?? "";
+    const hasNothingToChart = Object.values(this.#charts).every((chart) => chart.isFlat);
+    this.node.classList.toggle("idle", hasNothingToChart);
+    this.#showState(state, error ?? "", replicas);
+  }
+
+  showUnknown() {
+    for (const chart of Object.values(this.#charts)) chart.showUnknown();
+    this.#showState("unknown", "", []);
+  }
+
+  #showState(state, error, replicas) {
+    this.#state.textContent = state;
+    this.node.dataset.state = state;
+    showText(this.#error, error);
     updateChildren(this.#replicas, replicas.map(describe));
   }
 

@@ -1,51 +1,67 @@
-// Wires the chat and the live view to the server, and asks for a key when it wants one.
+// Keeps the page up to date with the server, and asks for a key when it wants one.
 
-import { get, KeyError, savedKey, saveKey } from "./api.js";
-import { showModels } from "./chat.js";
-import { byId, expand } from "./dom.js";
-import { showStatus } from "./live.js";
+import { refreshAdmin, unrestoredModels } from "./admin.js";
+import { get, savedKey } from "./api.js";
+import { explainWaiting } from "./chat.js";
+import { draft, focusMessage } from "./composer.js";
+import { byId, expand, showText } from "./dom.js";
+import { showStatus, showUnknown } from "./live.js";
+import { showModels } from "./settings.js";
+import { store } from "./storage.js";
 
 const POLL_MS = 1000;
 
 let listed = null; // the models that the picker was filled for
 let askedForKey = false;
+let pollNow = () => {};
 
 async function refresh() {
+  const key = savedKey();
   try {
     const { models } = await get("status");
-    showStatus(models);
-    const names = JSON.stringify(Object.keys(models));
+    showStatus({ ...unrestoredModels(), ...models });
+    explainWaiting(models);
+    const names = JSON.stringify([key, ...Object.keys(models)]);
     if (names !== listed) {
-      const talking = (await get("v1/models")).data.filter((model) => model.task === "generate");
-      showModels(talking.map((model) => model.id));
+      showModels((await get("v1/models")).data);
+      listed = names;
+      refreshAdmin().catch(forgetList); // chatting goes on while the manager restarts
     }
-    listed = names;
-    showProblem("");
+    showText(byId("problem"), "");
   } catch (error) {
-    showProblem(error.message);
-    if (error instanceof KeyError && !askedForKey) showKeyForm(true);
-    askedForKey ||= error instanceof KeyError;
+    if (key !== savedKey()) return; // this says nothing of the key that has been entered since
+    forgetList(); // a server that comes back may have other models under the same names
+    showUnknown();
+    explainWaiting(null);
+    showText(byId("problem"), error.message);
+    if (error.status === 401 && !askedForKey) askForKey();
   }
 }
 
-function showProblem(text) {
-  if (byId("problem").textContent !== text) byId("problem").textContent = text;
-  byId("problem").hidden = !text;
-  byId("cards").classList.toggle("stale", Boolean(text));
+function forgetList() {
+  listed = null;
 }
 
-function showKeyForm(open) {
-  expand(byId("key-toggle"), open);
-  byId(byId("key-form").hidden ? "message" : "key").focus();
+function askForKey() {
+  askedForKey = true;
+  expand(byId("key-toggle"), true);
+  // Someone who has entered a key, or begun a message, is typing elsewhere by now.
+  if (!savedKey() && !draft().text && document.activeElement.matches("body, #message")) byId("key").focus();
 }
 
 byId("key").value = savedKey();
-byId("key-toggle").onclick = () => showKeyForm();
+byId("key").onfocus = () => byId("key").select(); // so that a new key replaces a wrong one
+byId("key-toggle").onclick = () => {
+  expand(byId("key-toggle"));
+  byId("key").focus();
+};
 byId("key-form").onsubmit = (event) => {
   event.preventDefault();
-  saveKey(byId("key").value.trim());
+  store("key", byId("key").value.trim());
   askedForKey = false;
-  showKeyForm(false);
+  expand(byId("key-toggle"), false);
+  focusMessage();
+  pollNow();
 };
 
 const tabs = document.querySelectorAll("nav button");
@@ -56,7 +72,14 @@ for (const tab of tabs) {
   };
 }
 
+byId("base-url").textContent = new URL("v1", document.baseURI);
+window.onfocus = forgetList; // an adapter that was added meanwhile does not show in /status
+document.onvisibilitychange = () => pollNow();
+
 for (;;) {
   if (!document.hidden) await refresh();
-  await new Promise((wake) => setTimeout(wake, POLL_MS));
+  await new Promise((wake) => {
+    pollNow = wake;
+    setTimeout(wake, POLL_MS);
+  });
 }

@@ -1,38 +1,38 @@
-// The Markdown that models write, as DOM nodes. HTML in it stays text, and no image is loaded.
+// CommonMark and GitHub's tables, as DOM nodes. HTML in it stays text, and no image is loaded.
 
-import { element } from "./dom.js";
+import { copyButton, element } from "./dom.js";
+import { CODE_SPAN, inline, normalLabel } from "./inline.js";
 
 const MAX_DEPTH = 12; // of lists and quotes; a model can loop, and write thousands
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,}) *(\S*)/;
-const HEADING = /^(#{1,6}) +(.*)/;
-const RULE = /^ *([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ *> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-// Spans are bounded, so that unclosed marks cost linear time.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~|#[\]<>])/,
-    /(?<!`)(?<ticks>`{1,3})(?<code>[^`].{0,500}?)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]]{1,300})\]\((?<href>https?:\/\/[^\s()]{1,2000})\)/,
-    /\*\*(?=\S)(?<strong>.{1,500}?)(?<=\S)\*\*(?!\*)/,
-    /~~(?=\S)(?<del>.{1,500}?)~~/,
-    /(?<![\w*])(?<mark>[*_])(?=[^\s*_])(?<em>.{1,500}?)(?<=[^\s*])\k<mark>(?![\w*])/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
+const TAB = 4; // columns; as much indentation makes a line code
+
+// Each is matched against a line without its indentation.
+const FENCE = /^(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
+const HEADING = /^(#{1,6})(?:\s+|$)(.*)/;
+const UNDERLINE = /^(=+|-+)\s*$/;
+const RULE = /^([-*_])(?:\s*\1){2,}\s*$/;
+const QUOTE = /^>[ \t]?/;
+const ITEM = /^(?<marker>[-*+]|(?<number>\d{1,9})[.)])(?<gap>[ \t]+|$)(?<text>.*)/;
+const TABLE_RULE = /^(?=.*\|)(?=.*-)[ \t|:-]+$/;
+const DEFINITION = /^\[([^[\]]{1,300})\]:\s*<?(https?:\/\/[^\s<>]+)>?(?:\s+["'(].*["')])?\s*$/;
+
+const CONTAINER_MARKS = /^(?:\s|>|(?:[-*+]|\d{1,9}[.)])\s)*/;
+const CELL_BORDER = new RegExp(`\\\\.|${CODE_SPAN.source}|\\|`, "g");
 
 export function markdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
+  const lines = text.split(/\r\n?|\n/);
+  const definitions = lines.map((line) => line.trimStart().match(DEFINITION)).filter(Boolean);
+  // Reversed, since the first definition of a label counts.
+  const references = new Map(definitions.reverse().map(([, label, address]) => [normalLabel(label), address]));
+  return blocks(lines, { depth: 0, references });
 }
 
-function blocks(lines, depth) {
+function blocks(lines, { depth, references }) {
   if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
   const nodes = [];
   while (lines.length) {
-    if (lines[0].trim()) nodes.push((readerFor(lines) ?? paragraph)(lines, depth));
+    const reader = readerFor(lines);
+    if (reader) nodes.push(reader(lines, { depth: depth + 1, references }));
     else lines.shift();
   }
   return nodes;
@@ -40,46 +40,87 @@ function blocks(lines, depth) {
 
 // Each reader takes its block off the front of `lines`, and returns its node.
 function readerFor([line, next = ""]) {
-  if (FENCE.test(line)) return code;
-  if (HEADING.test(line)) return heading;
-  if (RULE.test(line)) return rule;
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
-  if (line.includes("|") && TABLE_RULE.test(next)) return table;
+  const text = line.trimStart();
+  if (!text) return null;
+  if (indentOf(line) >= TAB) return indentedCode;
+  if (FENCE.test(text)) return fencedCode;
+  if (HEADING.test(text)) return heading;
+  if (RULE.test(text)) return rule;
+  if (QUOTE.test(text)) return quote;
+  if (ITEM.test(text)) return list;
+  if (DEFINITION.test(text)) return null;
+  return text.includes("|") && TABLE_RULE.test(next) ? table : paragraph;
 }
 
 function takeWhile(lines, belongs) {
   const taken = [];
-  while (lines.length && belongs(lines[0])) taken.push(lines.shift());
+  while (lines.length && belongs(lines[0], taken)) taken.push(lines.shift());
   return taken;
 }
 
-const indentOf = (line) => line.search(/[^ ]|$/);
-const dedent = (line, spaces) => line.slice(Math.min(spaces, indentOf(line)));
-
-function paragraph(lines) {
-  return element("p", {}, inline(takeWhile(lines, (line) => line.trim() && !readerFor(lines)).join("\n")));
+function widthOf(text) {
+  return [...text].reduce((width, character) => width + (character === "\t" ? TAB - (width % TAB) : 1), 0);
 }
 
-function code(lines) {
-  const [, indent, fence, language] = lines.shift().match(FENCE);
-  const closes = (line) => line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim());
-  const body = takeWhile(lines, (line) => !closes(line));
+const indentOf = (line) => widthOf(line.match(/^[ \t]*/)[0]);
+
+/** Tabs beyond `columns` stay, as a Makefile needs them. */
+function dedent(line, columns) {
+  let end = 0;
+  while (/[ \t]/.test(line.charAt(end)) && widthOf(line.slice(0, end)) < columns) end++;
+  const surplus = Math.max(0, widthOf(line.slice(0, end)) - columns);
+  return " ".repeat(surplus) + line.slice(end);
+}
+
+function continuesParagraph(lines) {
+  const reader = readerFor(lines);
+  if (reader === list) return !lines[0].trimStart().match(ITEM).groups.text;
+  return reader === paragraph || reader === indentedCode;
+}
+
+/** Whether the next line goes on with a paragraph that ends `taken`, though it lacks their marks. */
+function continuesLazily(lines, taken) {
+  if (!continuesParagraph(lines) || readerFor(lines) === list) return false;
+  const texts = taken.map((line) => line.replace(CONTAINER_MARKS, ""));
+  const isInFence = texts.filter((text) => FENCE.test(text)).length % 2 === 1;
+  return !isInFence && readerFor(texts.slice(-1)) === paragraph;
+}
+
+function paragraph(lines, { references }) {
+  const isUnderline = (line) => indentOf(line) < TAB && UNDERLINE.test(line.trimStart());
+  const taken = [lines.shift(), ...takeWhile(lines, (line) => !isUnderline(line) && continuesParagraph(lines))];
+  const content = inline(taken.map((line) => line.trim()).join("\n"), references);
+  if (!lines.length || !isUnderline(lines[0])) return element("p", {}, content);
+  return headingNode(lines.shift().includes("=") ? 1 : 2, content);
+}
+
+function heading(lines, { references }) {
+  const [, marks, text] = lines.shift().trim().match(HEADING);
+  return headingNode(marks.length, inline(text.replace(/(^|\s)#+$/, "").trim(), references));
+}
+
+function headingNode(level, content) {
+  return element(`h${Math.min(6, level + 2)}`, {}, content); // below the page's own
+}
+
+function fencedCode(lines) {
+  const indent = indentOf(lines[0]);
+  const [, fence, language] = lines.shift().trimStart().match(FENCE);
+  const closing = new RegExp(`^${fence}+$`);
+  const body = takeWhile(lines, (line) => indentOf(line) >= indent + TAB || !closing.test(line.trim()));
   lines.shift();
-  const text = element("code", {}, body.map((line) => dedent(line, indent.length)).join("\n"));
-  const copy = element("button", { type: "button", onclick: () => copyText(text) }, "Copy");
-  const caption = element("figcaption", {}, element("span", {}, language), copy);
-  return element("figure", {}, caption, element("pre", { tabIndex: 0 }, text));
+  return codeNode(body.map((line) => dedent(line, indent)).join("\n"), language);
 }
 
-function copyText(node) {
-  getSelection().selectAllChildren(node); // all that can be done over plain HTTP, beyond loopback
-  navigator.clipboard?.writeText(node.textContent);
+function indentedCode(lines) {
+  const body = takeWhile(lines, (line) => !line.trim() || indentOf(line) >= TAB);
+  return codeNode(body.map((line) => dedent(line, TAB)).join("\n").trimEnd(), "");
 }
 
-function heading(lines) {
-  const [, marks, text] = lines.shift().match(HEADING);
-  return element(`h${Math.min(6, marks.length + 2)}`, {}, inline(text)); // below the page's own
+function codeNode(text, language) {
+  const code = element("code", {}, text);
+  const caption = element("figcaption", {}, element("span", {}, language), copyButton(code));
+  return element("figure", {}, caption, element("pre", { tabIndex: 0 }, code));
 }
 
 function rule(lines) {
@@ -87,51 +128,51 @@ function rule(lines) {
   return element("hr");
 }
 
-function quote(lines, depth) {
-  const body = takeWhile(lines, (line) => QUOTE.test(line)).map((line) => line.replace(QUOTE, ""));
-  return element("blockquote", {}, blocks(body, depth + 1));
+function quote(lines, context) {
+  const taken = takeWhile(lines, (_, taken) => readerFor(lines) === quote || continuesLazily(lines, taken));
+  const body = taken.map((line) => line.replace(/^ {0,3}>[ \t]?/, ""));
+  return element("blockquote", {}, blocks(body, context));
 }
 
-function list(lines, depth) {
-  const numberOf = (line) => parseInt(line.match(ITEM)[2], 10);
-  const ordered = (line) => !Number.isNaN(numberOf(line));
-  const first = lines[0];
-  const node = ordered(first) ? element("ol", { start: numberOf(first) }) : element("ul");
-  while (lines.length && readerFor(lines) === list && ordered(lines[0]) === ordered(first)) {
-    const [marker, indent] = lines[0].match(ITEM);
-    const opening = lines.shift().slice(marker.length);
-    const rest = takeWhile(lines, (line) => !line.trim() || indentOf(line) > indent.length + 1);
-    const body = [opening, ...rest.map((line) => dedent(line, marker.length))];
-    node.append(element("li", {}, blocks(body, depth + 1)));
+function list(lines, context) {
+  const itemOf = (line) => line.trimStart().match(ITEM).groups;
+  const { marker, number } = itemOf(lines[0]);
+  const node = number ? element("ol", { start: Number(number) }) : element("ul");
+  while (lines.length && readerFor(lines) === list && itemOf(lines[0]).marker.at(-1) === marker.at(-1)) {
+    node.append(element("li", {}, blocks(itemLines(lines), context)));
   }
   return node;
 }
 
-function table(lines) {
+/** The lines of one item, without its marker and its indentation. */
+function itemLines(lines) {
+  const indent = indentOf(lines[0]);
+  const { marker, gap, text } = lines.shift().trimStart().match(ITEM).groups;
+  const markerEnd = indent + marker.length;
+  const textStart = widthOf(" ".repeat(markerEnd) + gap);
+  const opensWithCode = textStart - markerEnd > TAB;
+  const margin = opensWithCode || !text ? markerEnd + 1 : textStart;
+  const opening = " ".repeat(Math.max(0, textStart - margin)) + text;
+  // CommonMark wants `margin` columns here, but models indent by two under "1." as well.
+  const isIndented = (line) => !line.trim() || indentOf(line) >= indent + 2;
+  const rest = takeWhile(lines, (line, taken) => isIndented(line) || continuesLazily(lines, [opening, ...taken]));
+  return [opening, ...rest.map((line) => dedent(line, margin))];
+}
+
+function table(lines, { references }) {
+  const [head, rule] = lines.splice(0, 2);
+  const alignments = cellsOf(rule).map((cell) => (/^:.*:$/.test(cell) ? "center" : /:$/.test(cell) ? "right" : ""));
   const row = (tag, line) => {
-    const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-    return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
+    const cell = (text, index) => element(tag, { className: alignments[index] ?? "" }, inline(text, references));
+    return element("tr", {}, cellsOf(line).map(cell));
   };
-  const [head] = lines.splice(0, 2);
   const body = takeWhile(lines, (line) => line.includes("|"));
   return element("table", {}, row("th", head), body.map((line) => row("td", line)));
 }
 
-function inline(text) {
-  const nodes = [];
-  let end = 0;
-  for (const match of text.matchAll(INLINE)) {
-    nodes.push(text.slice(end, match.index), span(match.groups));
-    end = match.index + match[0].length;
-  }
-  return [...nodes, text.slice(end)];
-}
-
-function span({ escaped, code, label, href, strong, del, em }) {
-  if (code) return element("code", {}, code);
-  if (href) return element("a", { href, title: href, target: "_blank", rel: "noreferrer" }, inline(label));
-  if (strong) return element("strong", {}, inline(strong));
-  if (del) return element("del", {}, inline(del));
-  if (em) return element("em", {}, inline(em));
-  return escaped;
+/** Unlike on GitHub, a pipe in a code span needs no backslash. Models seldom write one. */
+function cellsOf(line) {
+  const divided = line.trim().replace(CELL_BORDER, (found) => (found === "|" ? "\n" : found));
+  const cells = divided.replace(/^\n|\n$/g, "").split("\n");
+  return cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
