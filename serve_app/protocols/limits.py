@@ -54,8 +54,10 @@ def check_counts(raw: bytearray, limits: Limits) -> None:
         ("objects", text == ord("{"), most),
         ("arrays", text == ord("["), 10 * most),
         ("strings", quotes, 10 * most),  # their closing quotes
+        ("values", text == ord(","), 25 * most),  # enough for a prompt of 2**20 token ids
     ):
-        if np.count_nonzero(marks & outside_strings) > limit:
+        count = np.count_nonzero(marks & outside_strings) + (kind == "values")  # one has no comma
+        if count > limit:
             raise TooLargeError(f"The request body has more than {limit} JSON {kind}.")
 
 

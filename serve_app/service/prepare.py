@@ -1,7 +1,7 @@
 """From a protocol's request to a generation that is ready to run."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -100,7 +100,7 @@ def _settle(
     return settled
 
 
-def check_ids(tokens: Iterable[int], card: ModelCard, field: str) -> None:
-    for token in tokens:
+def check_ids(tokens: Collection[int], card: ModelCard, field: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < card.vocabulary:
             raise unknown_token(token, card.vocabulary, field)

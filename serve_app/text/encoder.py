@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from serve_app.catalog import ModelSpec
-from serve_app.errors import SetupError, context_overflow, first_line
+from serve_app.errors import SetupError, TooLargeError, context_overflow, first_line
 from serve_app.text.grammars.constraints import constraint_grammar
 from serve_app.text.inputs import InputEncoder
 from serve_app.text.prompt.chat import ChatEncoder
@@ -20,6 +20,10 @@ from serve_app.text.vocabulary import VocabularyData, sentencepiece_bytes
 from serve_app.types import Chat, Constraint, Encoded, Prompt, Text
 from serve_app.weights.files import read_json
 from serve_app.weights.gguf.files import GgufFiles
+
+# Tokenizing takes some 130 bytes of memory a character, and cannot be interrupted.
+_MAX_CHARACTERS = 2 << 20
+_MAX_CHARACTERS_A_TOKEN = 8  # of the context, for a model that has room for more than that
 
 
 class Encoder:
@@ -45,6 +49,7 @@ class Encoder:
         self._chat = ChatEncoder(spec, self._processor, self._tokenizer, self._check_length)
         self._infill = InfillEncoder(self._tokenizer)
         self._longest_token = max(map(len, spellings))
+        self._max_characters = max(_MAX_CHARACTERS, _MAX_CHARACTERS_A_TOKEN * spec.card.max_context)
         self._tokenizer.model_max_length = 2**62  # we check lengths; spare the log
         self.inputs = _input_encoder(self._tokenizer, spec)
 
@@ -70,7 +75,8 @@ class Encoder:
         return replace(encoded, grammar=constraint_grammar(constraint) if constraint else None)
 
     def tokenize(self, text: Text) -> list[int]:
-        """As `encode`, for text of any length."""
+        """As `encode`, also for text that is longer than the context."""
+        self._check_size(len(text.text), "prompt")
         return list(self._tokenizer.encode(text.text, add_special_tokens=text.add_special_tokens))
 
     def info(self) -> dict[str, Any]:
@@ -87,7 +93,8 @@ class Encoder:
         if prompt.keep_last is None:
             self._check_length(len(prompt.text), "prompt")
             return self.tokenize(prompt)
-        tail = prompt.text[-(prompt.keep_last + 2) * self._longest_token :]
+        characters = min((prompt.keep_last + 2) * self._longest_token, self._max_characters)
+        tail = prompt.text[-characters:]
         tokens = self.tokenize(replace(prompt, text=tail))
         if len(tokens) <= prompt.keep_last:
             return tokens
@@ -100,6 +107,12 @@ class Encoder:
         limit = self._spec.card.max_context
         if fewest > limit:
             raise context_overflow(limit, f"at least {fewest}", field)
+        self._check_size(characters, field)
+
+    def _check_size(self, characters: int, field: str) -> None:
+        if characters > self._max_characters:
+            problem = f"'{field}' has {characters} characters, and the limit is"
+            raise TooLargeError(f"{problem} {self._max_characters}.", field)
 
 
 def tool_format_name(spec: ModelSpec) -> str:

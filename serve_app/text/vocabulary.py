@@ -38,6 +38,7 @@ class Vocabulary:
         self.added: dict[str, int] = {}  # tokens that were added whole, by their text
         self.special = data.special
         self.end_token = data.end_token
+        self._known_pieces: dict[int, bytes] = {}
         self._pieces = data.tokens if isinstance(data.tokens, list) else None
         if isinstance(data.tokens, str):
             self._tokenizer = Tokenizer.from_str(data.tokens)
@@ -55,6 +56,11 @@ class Vocabulary:
         """A token's bytes, which may be part of a character. Empty for an id with no text."""
         if self._pieces is not None:
             return self._pieces[token] if token < len(self._pieces) else b""
+        if token not in self._known_pieces:
+            self._known_pieces[token] = self._look_up(token)
+        return self._known_pieces[token]
+
+    def _look_up(self, token: int) -> bytes:
         spelling: str = self._tokenizer.id_to_token(token) or ""
         if spelling in self.added:
             return spelling.encode()

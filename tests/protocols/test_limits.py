@@ -148,7 +148,12 @@ def test_a_limit_can_be_raised(tiny_spec):
 
 @pytest.mark.parametrize(
     ("kind", "item", "most"),
-    [("objects", {}, 50_000), ("arrays", [], 500_000), ("strings", '\\"\\', 500_000)],
+    [
+        ("objects", {}, 50_000),
+        ("arrays", [], 500_000),
+        ("strings", '\\"\\', 500_000),
+        ("values", 7, 1_250_000),
+    ],
 )
 def test_a_body_of_very_many_values_is_refused_unparsed_unless_they_are_text(kind, item, most):
     def check(value):

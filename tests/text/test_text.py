@@ -3,7 +3,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_app.errors import ContextOverflowError, RequestError
+from serve_app.errors import ContextOverflowError, RequestError, TooLargeError
 from serve_app.text.answer import Answer
 from serve_app.text.answer.decoder import IncrementalDecoder
 from serve_app.text.answer.stops import StopFilter
@@ -62,6 +62,17 @@ def test_any_ids_are_decoded_with_nothing_lost(tokenizer, vocabulary, tokens):
     else:  # one bad byte makes this tokenizer drop the good ones before it, which were sent
         letters = iter(text)
         assert all(letter in letters for letter in whole.replace("\ufffd", ""))
+
+
+@given(texts, st.lists(st.lists(st.integers(0, 290) | st.integers(0, 50_000), max_size=8)), texts)
+def test_tokens_in_groups_give_the_text_of_one_at_a_time(tokenizer, vocabulary, start, ids, end):
+    prompt = tokenizer.encode(start)[:-1]
+    ending = tokenizer.encode(end)
+    groups = [*ids, ending[:3], ending[3:]]
+    one, other = (IncrementalDecoder(vocabulary, prompt, skip_special=True) for _ in range(2))
+    for group in groups:
+        assert one.push_all(group) == "".join(map(other.push, group))
+    assert one.flush() == other.flush()
 
 
 def test_a_character_that_the_prompt_began_is_completed(tokenizer, vocabulary):
@@ -157,6 +168,21 @@ def test_control_tokens_in_a_message_stay_text(tokenizer, encoder):
 def test_text_that_cannot_fit_is_refused_untokenized(encoder):
     with pytest.raises(ContextOverflowError, match="at least"):
         encoder.encode(Text("a" * 10**7))
+
+
+def test_no_text_above_the_limit_is_tokenized_even_if_it_might_fit(smollm):
+    encoder = Encoder(spec_for(smollm))
+    encoder._longest_token = 1000  # as in a vocabulary with long runs of spaces
+    text = "a" * (2**21 + 1)
+    chat = Chat([{"role": "user", "content": text}])
+    for work, prompt in [
+        (encoder.tokenize, Text(text)),
+        (encoder.encode, Text(text)),
+        (encoder.encode, Text("a", suffix=text)),
+        (encoder.encode, chat),
+    ]:
+        with pytest.raises(TooLargeError, match="characters, and the limit is 2097152"):
+            work(prompt)
 
 
 def test_what_a_template_may_leave_out_counts_only_if_it_is_written(smollm):

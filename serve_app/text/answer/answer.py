@@ -37,6 +37,8 @@ class Answer:
         )
         self._reader = Reader(markup)
         self._stops = StopFilter(job.sampling.stop)
+        # Then no text can end the answer or change its meaning, so a report is decoded whole.
+        self._is_plain = not (job.sampling.stop or markup.tool_format or markup.reasoning_format)
         self._unsent = Delta()
         self._prompt_scores: list[Score] = []
         self._echo_due = request.echo
@@ -66,20 +68,33 @@ class Answer:
             self._echo(delta)
         if not self.tokens:  # a later job would count its own cache
             self._num_cached_tokens = progress.cached_tokens
-        reason = progress.finish_reason
-        for index, token in enumerate(progress.tokens):
-            self._add_token(token, progress.scores[index] if progress.scores else None)
-            if self._stops.matched or self._reader.is_done:
-                reason = "stop"  # later tokens of this report are dropped, uncounted
-                break
-            # Scored tokens leave together with the text that they spell.
-            if progress.scores and not self._is_holding:
-                delta.extend(self._take_unsent())
+        if self._is_plain and not progress.scores:
+            self._add_plain_tokens(progress.tokens)
+            reason = progress.finish_reason
+        else:
+            reason = self._add_tokens(progress, delta)
         if reason:
             self._finish(reason)
         if reason or self._job.sampling.logprobs is None:
             delta.extend(self._take_unsent())
         return delta
+
+    def _add_tokens(self, progress: Progress, delta: Delta) -> FinishReason | None:
+        for index, token in enumerate(progress.tokens):
+            self._add_token(token, progress.scores[index] if progress.scores else None)
+            if self._stops.matched or self._reader.is_done:
+                return "stop"  # later tokens of this report are dropped, uncounted
+            # Scored tokens leave together with the text that they spell.
+            if progress.scores and not self._is_holding:
+                delta.extend(self._take_unsent())
+        return progress.finish_reason
+
+    def _add_plain_tokens(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        ends = self._job.sampling.stop_token_ids
+        text = self._decoder.push_all([token for token in tokens if token not in ends])
+        self._num_characters += len(text)
+        self._unsent.text += text
 
     @property
     def _is_holding(self) -> bool:

@@ -5,7 +5,7 @@ ends inside a character.
 """
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from serve_app.text.vocabulary import Vocabulary
 
@@ -26,7 +26,8 @@ class IncrementalDecoder:
     ) -> None:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special - kept if skip_special else frozenset()
-        self._restart([token for token in before if token not in self._skipped])
+        shown = (token for token in reversed(before) if token not in self._skipped)
+        self._restart(list(islice(shown, _CHARACTER_TOKENS))[::-1])
         self._sent = vocabulary.decode(self._window)  # a broken end too: it is not ours to flush
         self.is_holding = False  # a part of a character
 
@@ -41,6 +42,19 @@ class IncrementalDecoder:
             return self._advance(text.rstrip(_BROKEN))
         new = self._advance(text.removesuffix(_BROKEN))
         self._restart(self._window)
+        return new
+
+    def push_all(self, tokens: Sequence[int]) -> str:
+        """As `push` for each, and far quicker where they are whole characters."""
+        has_text = self._vocabulary.piece
+        shown = [token for token in tokens if token not in self._skipped and has_text(token)]
+        window = [*self._window, *shown]
+        text = self._vocabulary.decode(window)
+        if _BROKEN in text or not text.startswith(self._sent):
+            return "".join(map(self.push, shown))
+        new = text[len(self._sent) :]
+        self.is_holding = False
+        self._restart(window)
         return new
 
     def flush(self) -> str:

@@ -78,11 +78,10 @@ class JinjaTemplate:
         )
         if _optional_length(chat) > self._spec.card.max_context:
             self._check_length(len(render(tokenize=False)), "messages")
+        if not self._sees_images:
+            return Encoded(render(tokenize=True, return_dict=False, sanitize_control_tokens=True))
         tokenize = partial(render, tokenize=True, return_dict=True, return_tensors="np")
-        if self._sees_images:
-            inputs = self._process(tokenize, [messages, tools, chat.template_options])
-        else:
-            inputs = tokenize(sanitize_control_tokens=True)
+        inputs = self._process(tokenize, [messages, tools, chat.template_options])
         tokens = inputs.pop("input_ids")[0].tolist()
         inputs.pop("attention_mask", None)
         if not any("image" in part for message in messages for part in parts(message["content"])):
