@@ -13,6 +13,7 @@ from ray import serve
 from serve_app.catalog import ModelSpec, describe
 from serve_app.config import Config, parse_config
 from serve_app.deployments.applications import deployment, quick_health_checks
+from serve_app.deployments.forwarding import INGRESS
 from serve_app.deployments.ingress import Ingress
 from serve_app.deployments.manager import Build, Manager
 from serve_app.deployments.ray_internals import HEAD_RESOURCE
@@ -27,6 +28,7 @@ from serve_app.registry.revision import make_revision
 
 _UNLIMITED = 100_000  # requests at once; the limits that count are each model's own
 _NEVER_S = 1e9
+_HEALTH_CHECK_S = 4  # a process of the front end is replaced after three times this long a freeze
 # Long enough for the last polls to end, or Ray would kill it before its destructor has run.
 _MANAGER_DRAIN_S = 2 * SYNC_PERIOD_S
 
@@ -54,6 +56,7 @@ def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
     frontend = survey_frontend()
     site = survey_site(config.memory_gb)
     limits = config.limits
+    checks = quick_health_checks(_HEALTH_CHECK_S)
     entries = zip(config.models, specs, strict=True)
     revisions = [make_revision(entry, spec, site.room) for entry, spec in entries]
     check_cores(config.models, site.room.cpus)
@@ -65,8 +68,9 @@ def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
         )
 
     def tokenizer_deployment(name: str, **scaling: float) -> Any:
-        autoscaling = frontend_autoscaling(frontend.cores, target_requests=4, **scaling)
-        checks = quick_health_checks(limits)
+        autoscaling = frontend_autoscaling(
+            frontend.cores, frontend.nodes, target_requests=4, **scaling
+        )
         return on_frontend(TokenizerReplica, name, autoscaling_config=autoscaling, **checks)
 
     has_torch = any(map(needs_torch, specs))
@@ -85,7 +89,9 @@ def bind(config: Config, specs: list[ModelSpec]) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.1,
         health_check_period_s=2,
     ).bind(Build(uuid.uuid4().hex, config, site, revisions), tokenizer, torch_tokenizer)
-    autoscaling = frontend_autoscaling(frontend.cores, target_requests=512)
-    ingress = on_frontend(serve.ingress()(Ingress), "ingress", autoscaling_config=autoscaling)
+    autoscaling = frontend_autoscaling(frontend.cores, frontend.nodes, target_requests=512)
+    ingress = on_frontend(
+        serve.ingress()(Ingress), INGRESS, autoscaling_config=autoscaling, **checks
+    )
     application: serve.Application = ingress.bind(config, manager, tokenizer, torch_tokenizer)
     return application

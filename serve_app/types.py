@@ -13,8 +13,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from serve_app.errors import RequestError
 from serve_app.markup.syntax import ReasoningFormat, ToolFormat
 
-BODY_KEY = "tokenray.body"  # in an ASGI scope: the whole body, if the proxy has read it
-
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 ModelTask: TypeAlias = Literal["generate", "embed", "rerank"]
 # A job's: continue a prompt; only compute it; or pool each input, into a vector or a rank's score.

@@ -25,6 +25,7 @@ from serve_app.registry.residency import Replicas
 from serve_app.registry.revision import Revision, plain_name
 
 _DRAIN_POLL_S = 0.1  # Serve's 2 s would be added to every eviction
+_MOST_JOBS_A_SLOT = 8  # more than `shares.has_room` allows, which is the limit that counts
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,9 @@ def deployment(cls: type, name: str, limits: Limits, **options: Any) -> Any:
     return serve.deployment(cls, name=name, max_constructor_retry_count=2, **options)
 
 
-def quick_health_checks(limits: Limits) -> dict[str, Any]:
-    """Ray replaces a replica only once a check has failed. Not for the ingress: it has streams."""
-    return {"health_check_period_s": 1, "health_check_timeout_s": limits.stall_s}
+def quick_health_checks(timeout_s: float) -> dict[str, Any]:
+    """Ray replaces a dead replica once a check has failed, and a frozen one after three have."""
+    return {"health_check_period_s": 1, "health_check_timeout_s": timeout_s}
 
 
 def _bind(revision: Revision, tokenizers: TokenizerHandles) -> serve.Application:
@@ -103,11 +104,11 @@ def _bind(revision: Revision, tokenizers: TokenizerHandles) -> serve.Application
         _deployment_name(revision),
         spec.limits,
         ray_actor_options={"num_cpus": config.cpus or 0, "num_gpus": config.gpu_share},
-        max_ongoing_requests=config.max_batch,
+        max_ongoing_requests=_MOST_JOBS_A_SLOT * config.max_batch,
         autoscaling_config=scaling,
         request_router_config={"request_router_class": Router, "request_router_kwargs": queue},
         graceful_shutdown_wait_loop_s=_DRAIN_POLL_S,
-        **quick_health_checks(spec.limits),
+        **quick_health_checks(spec.limits.stall_s),
     ).bind(revision.key, replace(spec, adapters=revision.adapters), tokenizers.of(spec))
     return application
 

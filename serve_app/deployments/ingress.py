@@ -1,5 +1,6 @@
 """The ingress deployment."""
 
+import gc
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -13,10 +14,11 @@ from ray.serve.handle import DeploymentHandle
 from serve_app.accounts import Accounts
 from serve_app.config import Config
 from serve_app.deployments.follower import Follower
+from serve_app.deployments.forwarded import ForwardedByProxy
 from serve_app.deployments.ledger import RemoteLedger
 from serve_app.deployments.metrics import collect, count_request
 from serve_app.deployments.ray_internals import serve_details
-from serve_app.deployments.tokenizer import TokenizerHandles
+from serve_app.deployments.tokenizer import TokenizerHandles, TokenizerHealth
 from serve_app.keys import exposure_warning, is_loopback
 from serve_app.protocols.api import create_api
 from serve_app.protocols.gate import Gate
@@ -32,6 +34,7 @@ class Ingress:
     ) -> None:
         http_host, has_grpc = _addresses()
         self._follower = Follower(manager, TokenizerHandles(*tokenizers), is_loopback(http_host))
+        self._health = TokenizerHealth(tokenizers[0])
         self._accounts = Accounts(RemoteLedger(manager), collect)
         self._gate = Gate(self._follower.service, config, count_request, self._accounts)
         # gRPC listens on every interface, whatever the host.
@@ -48,7 +51,10 @@ class Ingress:
         await self._accounts.flush()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self._gate)
+        api = create_api(self._gate, self._health.check)
+        api.add_middleware(ForwardedByProxy)
+        gc.freeze()  # or each collection would walk all of Ray's modules, while streams wait
+        return api
 
     # Ray's gRPC proxy calls the method that is named as the RPC.
 

@@ -1,6 +1,5 @@
 """The ingress's handle on one model's replicas."""
 
-import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Mapping
@@ -14,15 +13,16 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
 from serve_app.deployments import ray_internals
+from serve_app.deployments.job_call import TICK_S, JobCall
 from serve_app.deployments.metrics import StreamMetrics
 from serve_app.deployments.router import RoutedJob
 from serve_app.deployments.status import DeploymentMonitor
-from serve_app.errors import ReplicaLostError, RequestError, UnavailableError, first_line
+from serve_app.errors import ReplicaLostError, UnavailableError, first_line
 from serve_app.routing.dispatcher import Dispatcher
-from serve_app.routing.ticks import with_ticks
 from serve_app.types import Job, Progress, SamplingParams
 
-_TICK_S = 0.5
+_OBSERVATION_S = 0.25  # an observation costs as much as the rest of a report's way
+_KILL_S = 5.0
 _RETRY_AFTER_S = 10
 _LARGE_PROMPT_TOKENS = 500_000
 _MANY_INPUTS = 100  # so many vectors of 8,192 numbers are 3 MiB
@@ -39,12 +39,12 @@ class ReplicaPool:
         self._metrics = StreamMetrics(spec.card.name)
         self._generate: Any = handle.options(method_name="generate", stream=True)
         self._generate_large = ray_internals.with_large_messages(self._generate)
-        self._queued: set[RoutedJob] = set()  # no replica has reported on these yet
+        self._jobs: set[RoutedJob] = set()
         self._dispatcher: Dispatcher | None = None  # the router's, once a job has reached that
 
     @property
     def queued(self) -> int:
-        return len(self._queued)
+        return sum(routed.cancel_on_replica is None for routed in self._jobs)
 
     def count_replicas(self) -> int:
         return len(self._dispatcher.replicas) if self._dispatcher else 0
@@ -68,72 +68,46 @@ class ReplicaPool:
         """`waited_s` is the part of `limits.queue_s` that the job has used up elsewhere."""
         routed = RoutedJob(job, requeued, on_routing=partial(setattr, self, "_dispatcher"))
         method = self._generate_large if _has_large_messages(job) else self._generate
-        response = method.remote(job, routed=routed)
-        self._queued.add(routed)
-        has_ended = False
-
-        def end(replica_lost: bool = False) -> None:
-            self._queued.discard(routed)
-            if not has_ended:
-                response.cancel()  # Ray does not, when the caller goes away
-                routed.cancel_on_replica()  # nor here, if the replica accepted it a moment ago
-            routed.release(replica_lost)
-
-        loop = asyncio.get_running_loop()
+        call = JobCall(method, routed, self._limits.slow_reader_s)
+        self._jobs.add(routed)
+        # Counted in ticks, so that a pause of this process is not held against a replica.
+        waited_s -= waited_s % TICK_S
+        silent_s = 0.0
+        cold_start_s = waited_s
+        pace = _Pace(self._metrics)
         try:
-            async with aclosing(self._watched(response, routed, waited_s)) as reports:
-                async for progress in reports:
-                    has_ended = progress.is_last
-                    # A caller that stops reading must not keep its slot on the replica.
-                    slow_reader_timer = loop.call_later(self._limits.slow_reader_s, end)
-                    try:
-                        yield progress
-                    finally:
-                        slow_reader_timer.cancel()
-                    if response.cancelled():
-                        raise RequestError("The client has stopped reading its answer.")
+            while not call.is_over:
+                if (progress := await call.next()) is not None:
+                    silent_s = 0
+                    if not routed.answer and (progress.tokens or progress.is_last):
+                        progress.replica = routed.replica or ""
+                        progress.cold_start_s = cold_start_s
+                    routed.answer += progress.tokens
+                    pace.add(progress)
+                    yield progress
+                elif routed.replica is None:
+                    waited_s += TICK_S
+                    cold_start_s += 0 if self.count_replicas() else TICK_S
+                    silent_s = 0
+                    await self._check_wait(waited_s, routed)
+                else:
+                    silent_s += TICK_S
+                    if silent_s > self._limits.stall_s:
+                        await _kill_stalled(routed.actor_name)
+                        raise ReplicaLostError("It has stalled.")
         except (RayActorError, ReplicaLostError) as error:
-            end(replica_lost=True)
+            call.end(replica_lost=True)
             self._metrics.count_failover()
             raise ReplicaLostError(f"A replica of {self.card.name!r} was lost.") from error
         except (RayError, RayServeException) as error:
             deployment = await self._monitor.fetch()
             raise self._unavailable(deployment.error or first_line(error)) from error
         finally:
-            end()
+            self._jobs.discard(routed)
+            call.end()
 
     async def status(self) -> dict[str, Any]:
         return await self._monitor.status() | {"queued": self.queued}
-
-    async def _watched(
-        self, response: Any, routed: RoutedJob, waited_s: float
-    ) -> AsyncGenerator[Progress]:
-        """The job's reports. Raises if it waits too long for a replica, or that falls silent."""
-        # Counted in ticks, so that a pause of this process is not held against a replica.
-        waited_s -= waited_s % _TICK_S
-        silent_s = 0.0
-        last_tokens_at: float | None = None
-        async with aclosing(with_ticks(response, _TICK_S)) as reports:
-            async for progress in reports:
-                if progress is not None:
-                    self._queued.discard(routed)
-                    silent_s = 0
-                    if progress.tokens:
-                        now = time.monotonic()
-                        if last_tokens_at is not None:
-                            self._metrics.observe_tokens(len(progress.tokens), now - last_tokens_at)
-                        last_tokens_at = now
-                        routed.answer += progress.tokens
-                    yield progress
-                elif routed.replica is None:
-                    waited_s += _TICK_S
-                    silent_s = 0
-                    await self._check_wait(waited_s, routed)
-                else:
-                    silent_s += _TICK_S
-                    if silent_s >= self._limits.stall_s:
-                        await _kill_stalled(routed.actor_name)
-                        raise ReplicaLostError("It has stalled.")
 
     async def _check_wait(self, waited_s: float, routed: RoutedJob) -> None:
         deployment = await self._monitor.recent()
@@ -148,6 +122,28 @@ class ReplicaPool:
         return error
 
 
+class _Pace:
+    """Observes the time between one answer's tokens, over a few of its reports at a time."""
+
+    def __init__(self, metrics: StreamMetrics) -> None:
+        self._metrics = metrics
+        self._since: float | None = None
+        self._tokens = 0
+
+    def add(self, progress: Progress) -> None:
+        if not progress.tokens:
+            return
+        now = time.monotonic()
+        if self._since is None:
+            self._since = now
+            return
+        self._tokens += len(progress.tokens)
+        if now - self._since >= _OBSERVATION_S or progress.is_last:
+            self._metrics.observe_tokens(self._tokens, now - self._since)
+            self._since = now
+            self._tokens = 0
+
+
 def _has_large_messages(job: Job) -> bool:
     """Whether the job, or a report on it, may be too large for Serve's quicker gRPC path."""
     is_long = len(job.prompt) > _LARGE_PROMPT_TOKENS or len(job.inputs) > _MANY_INPUTS
@@ -156,6 +152,6 @@ def _has_large_messages(job: Job) -> bool:
 
 async def _kill_stalled(actor_name: str) -> None:
     """Ray would wait for a frozen replica to drain, with its GPU still reserved."""
-    with suppress(ValueError):  # it is dead already
-        await asyncio.to_thread(ray_internals.kill_replica, actor_name)
+    with suppress(ValueError, TimeoutError):  # it is dead already, or Ray's head does not answer
+        await ray_internals.kill_replica(actor_name, _KILL_S)
         logging.getLogger("ray.serve").warning("Killed %s, which had stalled", actor_name)

@@ -10,44 +10,19 @@ from typing import Any
 
 from ray.exceptions import RayError
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.config import Limits, parse_config
 from serve_app.deployments import ray_internals
+from serve_app.deployments.forwarding import ForwardToIngress
 from serve_app.errors import SetupError
-from serve_app.types import BODY_KEY
 
 _POLL_S = 1.0
-_SMALL_BODY_BYTES = 64 << 10
+_CONTROLLER_S = 5.0
 
 
 def middlewares() -> list[Middleware]:
-    return [Middleware(DropSlowReaders), Middleware(SendSmallBodies)]
-
-
-class SendSmallBodies:
-    """ASGI middleware that puts a small body in the scope, which travels with the request.
-
-    The ingress would otherwise call back for it, at a third of a short request's time.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = int(dict(scope.get("headers", ())).get(b"content-length", 0))
-        if scope["type"] != "http" or not 0 < size <= _SMALL_BODY_BYTES:
-            return await self._app(scope, receive, send)
-        messages = [await receive()]
-        while messages[-1].get("more_body"):
-            messages.append(await receive())
-        if messages[-1]["type"] == "http.request":  # and not a disconnect
-            scope[BODY_KEY] = b"".join(message.get("body", b"") for message in messages)
-
-        async def replay() -> Message:  # for another's application, behind the same proxy
-            return messages.pop(0) if messages else await receive()
-
-        await self._app(scope, replay, send)
+    return [Middleware(ForwardToIngress), Middleware(DropSlowReaders)]  # the innermost is first
 
 
 class DropSlowReaders:
@@ -80,7 +55,7 @@ class DropSlowReaders:
                 else:
                     self._behind_s[transport] = 0
             if any(self._behind_s.values()):
-                limits = await asyncio.to_thread(_deployed_limits)
+                limits = await _deployed_limits()
                 self._drop(limits.slow_reader_s)
 
     def _drop(self, limit_s: float) -> None:
@@ -91,11 +66,11 @@ class DropSlowReaders:
             transport.abort()
 
 
-def _deployed_limits() -> Limits:
+async def _deployed_limits() -> Limits:
     """The proxy outlives configs, so it asks for the present one."""
     applications: Any = {}
-    with suppress(RayError):
-        applications = ray_internals.serve_details()["applications"]
+    with suppress(RayError, TimeoutError):
+        applications = (await ray_internals.serve_details_within(_CONTROLLER_S))["applications"]
     for application in applications.values():
         with suppress(SetupError):  # another's application
             deployed: Any = application.get("deployed_app_config") or {}

@@ -1,8 +1,10 @@
 """Every use of what Ray does not make public. Check each one when Ray's version moves."""
 
 import asyncio
+import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,10 +17,15 @@ from ray.serve._private.build_app import build_app
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
-from starlette.types import Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
 _NAMESPACE = "serve"  # of Serve's actors
+
+# Calls that block until Serve's controller, or Ray's head, answers. On threads of their own, since
+# a frozen one would otherwise fill the pool that requests are parsed on.
+_controller_threads = ThreadPoolExecutor(2)
+_lookup_threads = ThreadPoolExecutor(2)
 
 
 # The cluster and Serve's controller
@@ -33,6 +40,11 @@ def serve_details() -> Any:
     """What Serve's REST API would answer, without the dashboard that serves that API. It blocks."""
     client: Any = _get_global_client()
     return client.get_serve_details()
+
+
+async def serve_details_within(timeout_s: float) -> Any:
+    details = asyncio.wrap_future(_controller_threads.submit(serve_details))
+    return await asyncio.wait_for(details, timeout_s)
 
 
 def deploy_config(path: Path) -> None:
@@ -75,8 +87,10 @@ def stored(key: str) -> bytes | None:
 
 async def replica_stats(actor_name: str, timeout_s: float) -> dict[str, Any]:
     """What the replica's `record_routing_stats` returns now."""
-    actor = await asyncio.to_thread(ray.get_actor, actor_name, _NAMESPACE)
-    return await asyncio.wait_for(actor.record_routing_stats.remote(), timeout_s)
+    async with asyncio.timeout(timeout_s):
+        actor = await _find_actor(actor_name)
+        stats: dict[str, Any] = await actor.record_routing_stats.remote()
+    return stats
 
 
 def count_ongoing_requests(actor_names: Sequence[str], timeout_s: float) -> int:
@@ -85,8 +99,34 @@ def count_ongoing_requests(actor_names: Sequence[str], timeout_s: float) -> int:
     return sum(ray.get(counts, timeout=timeout_s))
 
 
-def kill_replica(actor_name: str) -> None:
-    ray.kill(ray.get_actor(actor_name, _NAMESPACE))
+async def kill_replica(actor_name: str, timeout_s: float) -> None:
+    async with asyncio.timeout(timeout_s):
+        actor = await _find_actor(actor_name)
+        await asyncio.wrap_future(_lookup_threads.submit(ray.kill, actor))
+
+
+class RemoteFunction:
+    """Runs a function in the process of a replica or a proxy. Serve counts no request for it."""
+
+    def __init__(self, actor_name: str, function: Callable[[Any], object]) -> None:
+        self._actor_name = actor_name
+        self._function = function
+        self._actor: Any = None
+
+    async def __call__(self, argument: Any) -> None:
+        # Kept only after a success: a proxy's successor has the same name.
+        actor = self._actor or await _find_actor(self._actor_name)
+        self._actor = None
+        await actor.__ray_call__.remote(_call_in_actor, self._function, argument)
+        self._actor = actor
+
+
+def _call_in_actor(actor: Any, function: Callable[[Any], object], argument: Any) -> None:
+    function(argument)
+
+
+async def _find_actor(name: str) -> Any:
+    return await asyncio.wrap_future(_lookup_threads.submit(ray.get_actor, name, _NAMESPACE))
 
 
 # Handles and routing
@@ -153,6 +193,33 @@ def transport_of(send: Send) -> asyncio.Transport | None:
     """ASGI has no way to see or to cut a connection, but in Ray's proxy `send` belongs to one."""
     connection = getattr(send, "__self__", None)
     return getattr(connection, "transport", None)
+
+
+def route_within(app: ASGIApp, deployment: str, scope: Scope) -> str | None:
+    """A request's path below its route prefix, if the proxy will send it to such a deployment.
+
+    `app` is what the innermost of our middlewares wraps.
+    """
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    wrapper: Any = app
+    match = wrapper._app.proxy_router.match_route(path)
+    if not match or path.startswith("/-/"):  # the proxy's own routes
+        return None
+    prefix, handle, _ = match
+    return path.removeprefix(prefix.rstrip("/")) if handle.deployment_name == deployment else None
+
+
+def stop_fetching(receive: Receive) -> None:
+    """Spare a request the two calls with which a replica asks the proxy for its body and its end.
+
+    Call it before the request's first wait.
+    """
+
+    async def disconnect(_: object) -> bytes:
+        return pickle.dumps([{"type": "http.disconnect"}])
+
+    fetcher: Any = receive
+    fetcher._receive_asgi_messages = disconnect
 
 
 def drain_proxies(timeout_s: float) -> int:

@@ -4,8 +4,10 @@ import asyncio
 import gc
 import logging
 import os
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator
+from concurrent.futures import Future
 from contextlib import aclosing
 from typing import Any
 
@@ -14,13 +16,15 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
+from serve_app.deployments import bundling
 from serve_app.deployments.adapters import AdapterLoader
 from serve_app.deployments.grammars import GrammarCompiler
 from serve_app.deployments.metrics import watch_replica
 from serve_app.deployments.resources import pin_to_assigned_gpus
 from serve_app.deployments.tokenizer import RemoteTokenizer
 from serve_app.errors import UnavailableError, naming_model
-from serve_app.routing.ticks import with_ticks
+from serve_app.routing.bundles import Address, Numbered, Outbox
+from serve_app.shares import has_room
 from serve_app.types import Job, Progress
 
 
@@ -38,6 +42,8 @@ class ModelReplica:
 
         name = spec.card.name
         self._limits = spec.limits
+        self._max_batch = spec.config.max_batch
+        self._jobs_by_tenant = Counter[str]()
         tokenizer = RemoteTokenizer(handle, key, spec)
         with naming_model(name):
             engine, _ = await asyncio.gather(
@@ -46,6 +52,7 @@ class ModelReplica:
         gc.freeze()
         self._loop = EngineLoop(engine)
         self._loop.failure.add_done_callback(_exit_after_failure)
+        engine.runner.lost.add_done_callback(_exit_after_failure)  # a GPU would wait for its ranks
         self._grammars = GrammarCompiler(spec.card, tokenizer)
         self._adapters = AdapterLoader(self._loop)
         self._identity = {
@@ -55,19 +62,33 @@ class ModelReplica:
             "device": engine.runner.device,
             "gpu_ids": gpu_ids,
             "runner": engine.runner.name,
+            "fast_paths": dict(engine.runner.fast_paths),
         }
         self._totals = Counter(prompt_tokens=0, cached_tokens=0, generated_tokens=0)
         self._watching = watch_replica(name, self._load)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Progress]:
-        yield Progress()  # tells the ingress that the job has left its queue
-        period_s = self._limits.stall_s / 4
-        async with aclosing(self._run(job)) as run, aclosing(with_ticks(run, period_s)) as reports:
-            async for progress in reports:
-                if progress is not None:
-                    yield progress
-                elif not self._fault():  # without heartbeats, the ingress moves the job
-                    yield Progress()
+    async def generate(self, job: Job, address: Address) -> AsyncGenerator[list[Numbered]]:
+        """Yields those of the job's reports that do not go to `address` in a bundle.
+
+        An empty list turns the job away: other ingresses have filled this replica.
+        """
+        if not has_room(self._jobs_by_tenant, job.tenant, self._max_batch):
+            yield []
+            return
+        self._jobs_by_tenant[job.tenant] += 1
+        direct: asyncio.Queue[list[Numbered] | None] = asyncio.Queue()
+        outbox = bundling.outbox_to(address, direct.put_nowait)
+        reporting = asyncio.create_task(self._report(job, outbox))
+        reporting.add_done_callback(lambda _: self._free_slot(job))
+        reporting.add_done_callback(lambda _: direct.put_nowait(None))
+        beating = asyncio.create_task(self._send_heartbeats(outbox))
+        try:
+            while items := await direct.get():
+                yield items
+            await reporting
+        finally:
+            beating.cancel()
+            reporting.cancel()
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """This replica's entry in /status. Ray runs this hook even while the replica is full."""
@@ -82,25 +103,38 @@ class ModelReplica:
         if fault := self._fault():
             raise RuntimeError(fault)
 
-    async def _run(self, job: Job) -> AsyncGenerator[Progress]:
+    async def _report(self, job: Job, outbox: Outbox) -> None:
         try:
             async with self._adapters.loaded(job), aclosing(self._compute(job)) as reports:
                 async for progress in reports:
-                    yield progress
+                    outbox.send(progress, directly=progress.is_last)
         except UnavailableError as error:
-            yield Progress(error=error)
+            outbox.send(Progress(error=error), directly=True)
+
+    def _free_slot(self, job: Job) -> None:
+        self._jobs_by_tenant -= Counter([job.tenant])  # unlike `[tenant] -= 1`, this drops zeros
+
+    async def _send_heartbeats(self, outbox: Outbox) -> None:
+        """Without them, the ingress moves a job that has been silent for `stall_s`."""
+        while True:
+            count = outbox.count
+            await asyncio.sleep(self._limits.stall_s / 4)
+            if outbox.count == count and not self._fault():
+                outbox.send(Progress())
 
     async def _compute(self, job: Job) -> AsyncGenerator[Progress]:
         if not job.prompt:  # it only asks whether this replica is ready
             yield Progress(finish_reason="stop")
             return
+        accepted_at = time.monotonic()
         grammar = await self._grammars.compile(job) if job.grammar else None
-        counted = False
+        has_begun = False
         async with aclosing(self._loop.stream(job, grammar)) as reports:
             async for progress in reports:
                 self._totals["generated_tokens"] += len(progress.tokens)
-                if not counted:
-                    counted = True
+                if not has_begun and (progress.tokens or progress.is_last):
+                    has_begun = True
+                    progress.prefill_s = time.monotonic() - accepted_at
                     self._totals["prompt_tokens"] += len(job.prompt)
                     self._totals["cached_tokens"] += progress.cached_tokens
                 yield progress
@@ -120,7 +154,7 @@ class ModelReplica:
         return None
 
 
-def _exit_after_failure(failure: "asyncio.Future[BaseException]") -> None:
+def _exit_after_failure(failure: asyncio.Future[BaseException] | Future[BaseException]) -> None:
     """A dead replica's jobs fail over at once, and Ray starts another with a fresh device."""
     logging.getLogger("ray.serve").critical(
         "This replica can no longer compute, so it exits", exc_info=failure.result()

@@ -22,7 +22,7 @@ class RoutedJob(QueuedJob):
     """
 
     actor_name: str = ""  # of its replica
-    cancel_on_replica: Callable[[], object] = lambda: None
+    cancel_on_replica: Callable[[], object] | None = None  # once that has accepted it
     release: Callable[[bool], object] = lambda replica_lost: None  # ends its wait, or its slot
     on_routing: Callable[[Dispatcher], object] = lambda dispatcher: None
 

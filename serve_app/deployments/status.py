@@ -17,7 +17,8 @@ from ray.exceptions import RayError
 from serve_app.deployments import ray_internals
 
 _REPLICA_TIMEOUT_S = 2.0
-_CONTROLLER_TIMEOUT_S = 1.0
+_CONTROLLER_TIMEOUT_S = 5.0
+_JOBS_PATIENCE_S = 1.0  # they go on without the controller
 _MAX_AGE_S = 1.0
 # One that is to move off a draining node serves until its successor is up.
 _SERVING_STATES = ("RUNNING", "PENDING_MIGRATION")
@@ -27,12 +28,16 @@ _SERVING_STATES = ("RUNNING", "PENDING_MIGRATION")
 class DeploymentSnapshot:
     """One deployment, as Serve's controller saw it at one moment."""
 
-    state: Literal["ready", "loading", "asleep", "failed"]
+    state: Literal["ready", "loading", "asleep", "failed", "unknown"]
     wait_reason: str  # why a job would still be waiting
     error: str | None = None
     actor_names: Sequence[str] = ()  # of the replicas that serve
     replicas_wanted: int = 0
     has_process: bool = False  # of a replica that is starting
+
+
+_NO_ANSWER = "Ray's controller does not answer"
+_UNKNOWN = DeploymentSnapshot("unknown", wait_reason=_NO_ANSWER, error=_NO_ANSWER)
 
 
 class DeploymentMonitor:
@@ -45,7 +50,10 @@ class DeploymentMonitor:
         self._asked_at = 0.0
 
     async def fetch(self) -> DeploymentSnapshot:
-        details = await asyncio.to_thread(ray_internals.serve_details)
+        try:
+            details = await ray_internals.serve_details_within(_CONTROLLER_TIMEOUT_S)
+        except (RayError, TimeoutError):
+            return _UNKNOWN
         application = details["applications"].get(self._application, {})
         if deployment := application.get("deployments", {}).get(self._deployment):
             return snapshot_of(deployment)
@@ -58,9 +66,9 @@ class DeploymentMonitor:
         if self._latest is None or (self._latest.done() and is_old):
             self._latest = asyncio.create_task(self.fetch())
             self._asked_at = time.monotonic()
-        with suppress(RayError, TimeoutError):  # jobs go on without the controller
-            return await asyncio.wait_for(asyncio.shield(self._latest), _CONTROLLER_TIMEOUT_S)
-        return DeploymentSnapshot("loading", wait_reason="Ray's controller does not answer")
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.shield(self._latest), _JOBS_PATIENCE_S)
+        return _UNKNOWN
 
     async def status(self) -> dict[str, Any]:
         snapshot = await self.fetch()
@@ -70,6 +78,7 @@ class DeploymentMonitor:
         return {
             "state": "loading" if all_are_lost else snapshot.state,
             "error": snapshot.error,
+            "wait_reason": snapshot.wait_reason,
             "replicas": replicas,
             "replicas_wanted": snapshot.replicas_wanted,
         }

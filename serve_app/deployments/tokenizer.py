@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
@@ -12,13 +13,16 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.catalog import ModelSpec
 from serve_app.deployments import ray_internals
-from serve_app.deployments.tokenizer_replica import NotLoaded, needs_torch
+from serve_app.deployments.tokenizer_replica import NotLoaded, is_quick, needs_torch
 from serve_app.errors import RequestError, SetupError, UnavailableError, first_line
+from serve_app.routing.batching import Batcher
 from serve_app.text.inputs import InputEncoder
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
 from serve_app.types import Constraint, Encoded, EncodedInputs, Inputs, Prompt, Text
 
 _QUERY_BYTES = 1 << 10  # tokenizing these takes a tenth of the time of a call to the tokenizer
+_PING_TIMEOUT_S = 2.0
+_PING_PERIOD_S = 1.0  # anyone may ask for /health, as often as they like
 
 
 class TokenizerHandles(NamedTuple):
@@ -36,11 +40,46 @@ class TokenizerHandles(NamedTuple):
                 await handle.broadcast("forget", keys).results_async()
 
 
+class TokenizerHealth:
+    """Whether a tokenizer answers this ingress."""
+
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle = handle
+        self._lock = asyncio.Lock()
+        self._answers = False
+        self._known_until = 0.0
+
+    async def check(self) -> None:
+        async with self._lock:
+            if time.monotonic() >= self._known_until:
+                self._answers = await self._ping()
+                self._known_until = time.monotonic() + _PING_PERIOD_S
+        if not self._answers:
+            raise UnavailableError("The server's tokenizer does not answer.")
+
+    async def _ping(self) -> bool:
+        try:
+            await asyncio.wait_for(_result(self._handle.ping.remote()), _PING_TIMEOUT_S)
+        except (RayError, RayServeException, TimeoutError):
+            return False
+        return True
+
+
+async def _result(response: Any) -> Any:
+    try:
+        return await response
+    except asyncio.CancelledError:
+        response.cancel()  # so that work which has not begun never does
+        raise
+
+
 class RemoteTokenizer:
     """One revision's tokenizer. It outlasts the death of the replica that holds it."""
 
     def __init__(self, handle: DeploymentHandle[Any], key: str, spec: ModelSpec) -> None:
         self._handle = ray_internals.with_large_messages(handle)
+        self._quick_handle = handle.options(method_name="call")  # for small messages only
+        self._quick_prompts = Batcher(self._encode_quick)
         self._key = key
         self._spec = spec
         self._vocabulary: Vocabulary | None = None
@@ -50,6 +89,14 @@ class RemoteTokenizer:
     async def check(self) -> None:
         if fault := await self._handle.fault.remote(self._key, self._spec):
             raise SetupError(fault)
+
+    async def encode(self, prompt: Prompt, constraint: Constraint | None) -> Encoded:
+        if constraint or not is_quick(prompt):
+            return cast(Encoded, await self.call("encode", prompt, constraint))
+        result = await self._quick_prompts.submit(prompt)
+        if isinstance(result, RequestError):
+            raise result
+        return result
 
     async def encode_inputs(self, inputs: Inputs) -> EncodedInputs:
         if inputs.size > _QUERY_BYTES or not isinstance(inputs.items[0], str):
@@ -82,13 +129,18 @@ class RemoteTokenizer:
             raise result
         return result
 
+    async def _encode_quick(self, prompts: list[Prompt]) -> list[Encoded | RequestError]:
+        return cast(list[Encoded | RequestError], await self.call("encode_quick", prompts))
+
     async def _call_with_retry(
         self, method: str, args: tuple[Any, ...], spec: ModelSpec | None
     ) -> Any:
+        is_small = method == "encode_quick" and not spec
+        call = self._quick_handle if is_small else self._handle.call
         with suppress(RayActorError):
-            return await self._handle.call.remote(self._key, spec, method, *args)
+            return await _result(call.remote(self._key, spec, method, *args))
         async with _retry_lock:
-            return await self._handle.call.remote(self._key, self._spec, method, *args)
+            return await _result(self._handle.call.remote(self._key, self._spec, method, *args))
 
 
 # One retry at a time, so that a text which kills tokenizers takes no other down with it.
@@ -102,7 +154,7 @@ class RemoteTokenizers:
         self._tokenizers = tokenizers
 
     async def encode(self, model: str, prompt: Prompt, constraint: Constraint | None) -> Encoded:
-        return cast(Encoded, await self._tokenizers[model].call("encode", prompt, constraint))
+        return await self._tokenizers[model].encode(prompt, constraint)
 
     async def encode_inputs(self, model: str, inputs: Inputs) -> EncodedInputs:
         return await self._tokenizers[model].encode_inputs(inputs)

@@ -1,6 +1,7 @@
 """The tokenizer deployment."""
 
 import asyncio
+import gc
 import hashlib
 import os
 import pickle
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from cachetools import LRUCache
 
 from serve_app.catalog import ModelSpec
-from serve_app.errors import RequestError, SetupError, UnavailableError
+from serve_app.errors import RequestError, SetupError, UnavailableError, for_client
 from serve_app.text.grammars import STACK_BYTES
 from serve_app.text.vocabulary import VocabularyData
 from serve_app.types import Chat, Constraint, Encoded, EncodedInputs, Inputs, Prompt, Text
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 _CACHE_BYTES = 32 << 20
 _MAX_ENTRY_BYTES = _CACHE_BYTES // 16
 _ENTRY_OVERHEAD_BYTES = 400
+_QUICK_BYTES = 4 << 10  # a thread would add a third to the time of such a prompt
 _LONG_BYTES = 16 << 10
+_HUGE_BYTES = 512 << 10
 
 
 @contextmanager
@@ -44,6 +47,13 @@ def _hiding_torch() -> Iterator[None]:
 
 def needs_torch(spec: ModelSpec) -> bool:
     return spec.sees_images or spec.config.trust_remote_code
+
+
+def is_quick(prompt: Prompt) -> bool:
+    """Whether it is sure to take a few milliseconds at most."""
+    if isinstance(prompt, Chat) and _has_images_or_tools(prompt):
+        return False
+    return len(pickle.dumps(prompt)) <= _QUICK_BYTES
 
 
 class NotLoaded:
@@ -67,11 +77,16 @@ class TokenizerReplica:
         self._cache: LRUCache[bytes, bytes] = LRUCache(
             _CACHE_BYTES, lambda pickled: len(pickled) + _ENTRY_OVERHEAD_BYTES
         )
-        # Long texts have a thread of their own, and so have images and grammars, whose cost is
-        # unknown. A short text never waits for them.
+        # Long texts have a thread of their own. So have huge ones, and images and grammars, whose
+        # cost is unknown. A text never waits for those of another kind.
         self._short_executor = ThreadPoolExecutor(1)
         self._long_executor = ThreadPoolExecutor(1)
+        self._huge_executor = ThreadPoolExecutor(1)
         self._unknown_cost_executor = ThreadPoolExecutor(2)
+        gc.freeze()  # or each collection would walk all of transformers, while prompts wait
+
+    async def ping(self) -> None:
+        pass
 
     async def fault(self, key: str, spec: ModelSpec) -> str | None:
         encoder = await self._loaded(key, spec)
@@ -112,6 +127,18 @@ class TokenizerReplica:
                 self._cache[digest] = pickled
         return encoded
 
+    async def _encode_quick(
+        self, model: _Loaded, prompts: Sequence[Prompt]
+    ) -> list[Encoded | RequestError]:
+        """The prompts are of several requests, so each fails alone."""
+        results: list[Encoded | RequestError] = []
+        for prompt in prompts:
+            try:
+                results.append(model.encoder.encode(prompt))
+            except Exception as error:
+                results.append(for_client(error))
+        return results
+
     async def _encode_inputs(self, model: _Loaded, inputs: Inputs) -> EncodedInputs:
         executor = self._executor_for(inputs.size)
         if not isinstance(inputs.items[0], str):  # these may need a download
@@ -149,6 +176,8 @@ class TokenizerReplica:
                 return str(error)
 
     def _executor_for(self, size: int) -> ThreadPoolExecutor:
+        if size > _HUGE_BYTES:
+            return self._huge_executor
         return self._long_executor if size > _LONG_BYTES else self._short_executor
 
 

@@ -21,12 +21,9 @@ if TYPE_CHECKING:  # the engine also runs where llguidance is not installed
 
 logger = logging.getLogger(__name__)
 
-# A report of eight tokens costs Ray as much as a report of one, and that time is taken from the
-# kernels. So a stream's first and last tokens leave at once, and the others at an interval that
-# grows with the number of streams.
-_MIN_INTERVAL_S = 0.05
-_INTERVAL_PER_STREAM_S = 0.012
-_MAX_INTERVAL_S = 0.25
+# A report of eight tokens costs the front end little more than a report of one. So a stream's first
+# and last tokens leave at once, and the others at this interval, those of all streams together.
+_INTERVAL_S = 0.05
 
 
 @dataclass(eq=False)
@@ -126,8 +123,7 @@ class EngineLoop:
 
     def _report(self) -> None:
         now = time.monotonic()
-        interval = max(_MIN_INTERVAL_S, _INTERVAL_PER_STREAM_S * len(self._sequences))
-        flush = now - self._flushed_at >= min(interval, _MAX_INTERVAL_S)
+        flush = now - self._flushed_at >= _INTERVAL_S
         if flush:
             self._flushed_at = now
         due = []

@@ -78,14 +78,20 @@ def must_fit_together(models: Sequence[ModelConfig]) -> Iterator[ReplicaSet]:
             yield ReplicaSet(description, [*always_on, model])
 
 
-def frontend_autoscaling(cores: float, target_requests: int, **more: Any) -> AutoscalingConfig:
-    """For the ingress and the tokenizer. On few cores, a second would only slow the models."""
-    return AutoscalingConfig(
-        max_replicas=max(1, int(cores // _CORES_PER_FRONTEND_REPLICA)),
-        target_ongoing_requests=target_requests,
-        upscale_delay_s=10,
-        **more,
-    )
+def frontend_autoscaling(
+    cores: float, nodes: int, target_requests: int, **more: Any
+) -> AutoscalingConfig:
+    """For the ingress and the tokenizer. On few cores, a second would only slow the models.
+
+    Serve spreads replicas over the nodes, so each node starts with one.
+    """
+    settings = {
+        "min_replicas": nodes,
+        "max_replicas": max(nodes, int(cores // _CORES_PER_FRONTEND_REPLICA)),
+        "target_ongoing_requests": target_requests,
+        "upscale_delay_s": 10,
+    }
+    return AutoscalingConfig(**settings | more)
 
 
 def _validated(settings: dict[str, Any]) -> AutoscalingConfig:

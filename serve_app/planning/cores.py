@@ -15,6 +15,7 @@ class Frontend(NamedTuple):
 
     resource: str  # the Ray resource that only they have
     cores: float
+    nodes: int = 1
 
 
 def place_frontend(
@@ -25,7 +26,7 @@ def place_frontend(
     offered_by_head = _cores([node for node in nodes if head_resource in node])
     head_cores = offered_by_head or machine_cores
     if marked := [node for node in nodes if FRONTEND_RESOURCE in node]:
-        return Frontend(FRONTEND_RESOURCE, max(_cores(marked), head_cores))
+        return Frontend(FRONTEND_RESOURCE, max(_cores(marked), head_cores), len(marked))
     return Frontend(head_resource, head_cores)
 
 

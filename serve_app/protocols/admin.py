@@ -13,8 +13,8 @@ from pydantic import RootModel
 from serve_app.accounts.exposition import CONTENT_TYPE, exposition
 from serve_app.errors import ForbiddenError, RequestError
 from serve_app.keys import is_loopback
+from serve_app.protocols.error_shapes import openai_error
 from serve_app.protocols.http import EventStream, context_of, event, read_body, running
-from serve_app.protocols.openai.replies import error_body
 from serve_app.protocols.wire import Json
 from serve_app.service import Service
 
@@ -51,7 +51,7 @@ def add_admin_routes(api: FastAPI) -> None:
         if entry.setdefault("name", name) != name:
             raise RequestError("'name' differs from the name in the path.", "name")
         if "text/event-stream" in request.headers.get("accept", ""):
-            return EventStream(_with_progress(service, entry), lambda e: event(error_body(e)))
+            return EventStream(_with_progress(service, entry), lambda e: event(openai_error(e)))
         return JSONResponse(await service.add_model(entry))
 
     @api.delete("/admin/models/{name:path}", include_in_schema=False)

@@ -11,21 +11,21 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from serve_app.config import Limits
 from serve_app.errors import RequestError, TooLargeError
 from serve_app.protocols.gate import CLIENT_LEFT, RequestContext
 from serve_app.protocols.limits import check_counts, check_depth, parse_aside
-from serve_app.protocols.wire import Json, Schema, validate
-from serve_app.types import BODY_KEY
+from serve_app.protocols.wire import Schema, validate
 
 Result = TypeVar("Result")
 
 CONTEXT_KEY = "tokenray.context"  # in an ASGI scope
 KEEP_ALIVE_S = 10.0
-_UNWATCHED_S = 0.1  # listening for a disconnect is a call to the proxy, which quick requests spare
+# ASCII, since some clients split lines at U+2028 and U+0085 too.
+_encode_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def context_of(scope: Scope) -> RequestContext:
@@ -41,16 +41,15 @@ def route_of(scope: Scope) -> str:
 
 async def read_body(request: Request, schema: type[Schema]) -> Schema:
     """Parse a JSON body whatever its Content-Type says: `curl -d` calls it a form."""
-    raw = bytearray(request.scope.get(BODY_KEY, b""))
+    raw = bytearray()
     limits = context_of(request.scope).limits
     too_large = f"The request body is larger than {limits.body_bytes} bytes."
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise TooLargeError(too_large)
-    if not raw:
-        async for part in request.stream():
-            raw += part
-            if len(raw) > limits.body_bytes:
-                raise TooLargeError(too_large)
+    async for part in request.stream():
+        raw += part
+        if len(raw) > limits.body_bytes:
+            raise TooLargeError(too_large)
     return await parse_aside(len(raw), _parse, raw, schema, limits)
 
 
@@ -69,18 +68,8 @@ def _parse(raw: bytearray, schema: type[Schema], limits: Limits) -> Schema:
     return validate(schema, data, limits)
 
 
-def error_response(problem: RequestError, body: Json) -> Response:
-    response = JSONResponse(body, problem.status)
-    if problem.status in (429, 503):
-        response.headers["Retry-After"] = str(problem.retry_after_s)
-    if problem.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
-
-
 def event(data: Any, name: str | None = None) -> str:
-    # ASCII, since some clients split lines at U+2028 and U+0085 too.
-    line = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    line = f"data: {_encode_json(data)}\n\n"
     return f"event: {name}\n{line}" if name else line
 
 
@@ -94,7 +83,6 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -
 
 
 async def _disconnect(receive: Receive) -> None:
-    await asyncio.sleep(_UNWATCHED_S)
     while (await receive())["type"] != "http.disconnect":
         pass
 

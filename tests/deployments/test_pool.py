@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -6,8 +7,8 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
 from serve_app.config import Limits
+from serve_app.deployments import job_call, status
 from serve_app.deployments import pool as pool_module
-from serve_app.deployments import status
 from serve_app.deployments.pool import ReplicaPool
 from serve_app.errors import OverloadedError, ReplicaLostError, RequestError, UnavailableError
 from serve_app.types import Job, Progress, SamplingParams
@@ -15,6 +16,7 @@ from tests.support.loops import on_a_loop, settle
 
 TICK_S = 2**-6  # its sums are exact
 JOB = Job([1, 2], SamplingParams())
+FULL = object()
 END = StopAsyncIteration()
 
 
@@ -28,6 +30,7 @@ class FakeResponse:
         self.cancelled_on_replica = False
         self._cancelled = False
         self._items = asyncio.Queue()
+        self._numbers = itertools.count()
         routed.release = self.releases.append
 
     def accept(self):
@@ -45,11 +48,14 @@ class FakeResponse:
     def cancelled(self):
         return self._cancelled
 
+    def __aiter__(self):
+        return self
+
     async def __anext__(self):
         item = await self._items.get()
         if isinstance(item, Exception):
             raise item
-        return item
+        return [] if item is FULL else [(next(self._numbers), item)]
 
 
 class FakeHandle:
@@ -63,7 +69,7 @@ class FakeHandle:
     def options(self, **options):
         return FakeHandle(self._responses, **self._options | options)
 
-    def remote(self, job, routed):
+    def remote(self, job, address, routed):
         self._responses.append(FakeResponse(routed, self._options))
         return self._responses[-1]
 
@@ -77,15 +83,15 @@ class Harness:
             config=SimpleNamespace(max_batch=4),
             limits=Limits(stall_s=600).model_copy(update=limits),
         )
-        self._responses = []
-        self.pool = ReplicaPool(spec, FakeHandle(self._responses))
+        self.responses = []
+        self.pool = ReplicaPool(spec, FakeHandle(self.responses))
 
     async def start(self, job=JOB, requeued=False):
         """Send a job. `first` is then the task that waits for its first report."""
         self.reports = self.pool.generate(job, requeued)
         self.first = asyncio.ensure_future(anext(self.reports))
         await asyncio.sleep(0)
-        return self._responses[-1]
+        return self.responses[-1]
 
     async def queued(self):
         return (await self.pool.status())["queued"]
@@ -93,16 +99,18 @@ class Harness:
 
 @pytest.fixture(autouse=True)
 def quick_ticks(serve, monkeypatch):
-    monkeypatch.setattr(pool_module, "_TICK_S", TICK_S)
+    monkeypatch.setattr(pool_module, "TICK_S", TICK_S)
+    monkeypatch.setattr(job_call, "TICK_S", TICK_S)
     monkeypatch.setattr(status, "_CONTROLLER_TIMEOUT_S", 60)
+    monkeypatch.setattr(status, "_JOBS_PATIENCE_S", 60)
 
 
 @on_a_loop
-async def test_a_job_is_queued_until_its_first_report_and_its_answer_is_remembered():
+async def test_a_job_is_queued_until_it_is_accepted_and_its_answer_is_remembered():
     harness = Harness()
     response = await harness.start()
-    response.accept()
     assert await harness.queued() == 1
+    response.accept()
     sent = [Progress(), Progress([5]), Progress([6, 7], finish_reason="length")]
     response.send(*sent, END)
     assert await harness.first == sent[0]
@@ -110,6 +118,48 @@ async def test_a_job_is_queued_until_its_first_report_and_its_answer_is_remember
     assert response.releases == []
     assert [progress async for progress in harness.reports] == sent[1:]
     assert (response.routed.answer, response.releases) == ([5, 6, 7], [False])
+
+
+@on_a_loop
+async def test_a_caller_that_is_behind_gets_its_tokens_in_fewer_reports():
+    harness = Harness()
+    response = await harness.start()
+    last = Progress([8], finish_reason="stop")
+    response.send(Progress([5]), Progress([6]), Progress([7]), last)
+    assert [await harness.first, await anext(harness.reports)] == [Progress([5, 6, 7]), last]
+
+
+@on_a_loop
+async def test_a_job_that_is_turned_away_waits_again():
+    harness = Harness()
+    first = await harness.start()
+    first.accept()
+    first.send(FULL, END)
+    await settle()
+    second = harness.responses[1]
+    assert (second.routed, await harness.queued()) == (first.routed, 1)
+    second.send(Progress([5]))
+    assert (await harness.first).tokens == [5]
+
+
+@on_a_loop
+async def test_the_first_tokens_name_their_replica_and_the_wait_for_one_to_start(serve):
+    harness = Harness()
+    response = await harness.start()
+    await asyncio.sleep(2 * TICK_S)
+    await settle()
+    response.accept()
+    response.send(Progress([5]))
+    progress = await harness.first
+    assert (progress.replica, progress.cold_start_s >= TICK_S) == ("a", True)
+
+
+@on_a_loop
+async def test_a_call_that_ends_in_mid_answer_is_a_lost_replica():
+    harness = Harness()
+    (await harness.start()).send(END)
+    with pytest.raises(ReplicaLostError):
+        await harness.first
 
 
 @on_a_loop
@@ -138,9 +188,11 @@ async def test_a_caller_that_stops_reading_loses_its_slot():
     harness = Harness(slow_reader_s=0)
     response = await harness.start()
     response.accept()
-    response.send(Progress([5]), Progress([6]))
+    response.send(Progress([5]))
     await harness.first
+    response.send(Progress([6]))
     await settle()
+    await asyncio.sleep(2 * TICK_S)
     assert (response.cancelled_on_replica, response.releases) == (True, [False])
     with pytest.raises(RequestError, match="stopped reading"):
         await anext(harness.reports)
@@ -170,16 +222,17 @@ async def test_a_silent_replica_is_killed(serve, dead_already):
 
 
 @on_a_loop
-async def test_heartbeats_keep_a_slow_replica_alive(serve, monkeypatch):
-    async def two_ticks_before_each_report(response, period_s):
-        response.accept()
-        for _ in range(10):
-            for item in (None, None, Progress()):
-                yield item
-
-    monkeypatch.setattr(pool_module, "with_ticks", two_ticks_before_each_report)
-    pool = Harness(stall_s=3 * TICK_S).pool
-    assert [progress async for progress in pool.generate(JOB, False)] == [Progress()] * 10
+async def test_heartbeats_keep_a_slow_replica_alive(serve):
+    harness = Harness(stall_s=5 * TICK_S)
+    response = await harness.start()
+    response.accept()
+    report = harness.first
+    for _ in range(10):
+        await asyncio.sleep(2 * TICK_S)
+        response.send(Progress())
+        assert await report == Progress()
+        report = asyncio.ensure_future(anext(harness.reports))
+    report.cancel()
     assert serve.killed == []
 
 

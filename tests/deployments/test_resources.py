@@ -33,4 +33,4 @@ def test_cores_are_limited_only_where_no_node_can_join(monkeypatch, is_local, co
 
 
 def test_a_dead_node_gets_no_frontend():
-    assert survey_frontend() == (ray_internals.HEAD_RESOURCE, 2)
+    assert survey_frontend() == (ray_internals.HEAD_RESOURCE, 2, 1)

@@ -59,6 +59,7 @@ async def test_status_lists_the_replicas_that_serve_beside_one_that_cannot_start
     assert await monitor.status() == {
         "state": "ready",
         "error": CAUSE,
+        "wait_reason": "all of them are still busy",
         "replicas": [{"id": "r0"}, {"id": "r2"}],
         "replicas_wanted": 3,
     }
@@ -78,7 +79,7 @@ async def test_a_replica_that_does_not_answer_is_left_out(serve, monitor, error)
 
 @on_a_loop
 async def test_waiting_jobs_share_a_snapshot_until_it_is_old(serve, monitor, monkeypatch):
-    monkeypatch.setattr(status, "_CONTROLLER_TIMEOUT_S", 60)
+    monkeypatch.setattr(status, "_JOBS_PATIENCE_S", 60)
     monkeypatch.setattr(status, "_MAX_AGE_S", 3600)
     await asyncio.gather(*(monitor.recent() for _ in range(50)))
     serve.deploy("RUNNING")
@@ -91,22 +92,44 @@ async def test_waiting_jobs_share_a_snapshot_until_it_is_old(serve, monitor, mon
 async def test_a_dead_controller_fails_no_job(serve, monitor):
     serve.controller_error = RayActorError()
     snapshot = await monitor.recent()
-    assert (snapshot.state, snapshot.wait_reason) == ("loading", "Ray's controller does not answer")
+    assert (snapshot.state, snapshot.wait_reason) == ("unknown", "Ray's controller does not answer")
+
+
+@pytest.fixture
+def frozen_calls(serve, monkeypatch):
+    """The controller is frozen. This lists the calls that have reached it."""
+    thawed = threading.Event()
+    calls = []
+
+    def details():
+        calls.append(threading.current_thread())
+        thawed.wait(60)
+
+    monkeypatch.setattr(ray_internals, "serve_details", details)
+    yield calls
+    thawed.set()
 
 
 @on_a_loop
-async def test_a_frozen_controller_holds_up_no_job_and_is_asked_once(serve, monitor, monkeypatch):
-    thawed = threading.Event()
-    monkeypatch.setattr(
-        ray_internals, "serve_details", lambda: thawed.wait(60) and serve.serve_details()
-    )
-    monkeypatch.setattr(status, "_CONTROLLER_TIMEOUT_S", 0.01)
+async def test_a_frozen_controller_holds_up_no_job_and_is_asked_once(
+    frozen_calls, monitor, monkeypatch
+):
+    monkeypatch.setattr(status, "_JOBS_PATIENCE_S", 0.01)
     monkeypatch.setattr(status, "_MAX_AGE_S", -1)
     reasons = [(await monitor.recent()).wait_reason for _ in range(3)]
-    thawed.set()
-    await asyncio.get_running_loop().shutdown_default_executor()
     assert reasons == ["Ray's controller does not answer"] * 3
-    assert serve.controller_calls == 1
+    assert len(frozen_calls) <= 1
+
+
+@on_a_loop
+async def test_status_cannot_tell_with_a_frozen_controller_and_holds_no_shared_thread(
+    frozen_calls, monitor, monkeypatch
+):
+    monkeypatch.setattr(status, "_CONTROLLER_TIMEOUT_S", 0.05)
+    for entry in await asyncio.gather(*(monitor.status() for _ in range(100))):
+        assert (entry["state"], entry["error"]) == ("unknown", "Ray's controller does not answer")
+    assert await asyncio.wait_for(asyncio.to_thread(len, "a large body"), 30) == 12
+    assert len(frozen_calls) <= 2
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,12 @@ def test_each_sleeper_must_fit_beside_those_that_always_run_but_not_beside_the_o
 
 @pytest.mark.parametrize(("cores", "replicas"), [(2, 1), (7, 1), (16, 4)])
 def test_the_frontend_grows_to_a_replica_for_every_four_cores(cores, replicas):
-    assert frontend_autoscaling(cores, target_requests=4).max_replicas == replicas
+    assert frontend_autoscaling(cores, nodes=1, target_requests=4).max_replicas == replicas
+
+
+def test_each_frontend_node_has_a_replica_however_few_its_cores():
+    config = frontend_autoscaling(cores=6, nodes=3, target_requests=4)
+    assert (config.min_replicas, config.max_replicas) == (3, 3)
 
 
 def test_threads_can_make_configs_at_once():

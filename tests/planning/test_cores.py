@@ -18,11 +18,11 @@ def test_cores_that_a_laptop_lacks_are_refused():
 @pytest.mark.parametrize(
     ("nodes", "frontend"),
     [
-        ([], ("head", 4)),
-        ([{"head": 1}, {"CPU": 64}], ("head", 4)),
-        ([{"head": 1, "CPU": 2}, {"CPU": 64}], ("head", 2)),
-        ([{"head": 1, "CPU": 2}, MARKED, MARKED], ("tokenray_frontend", 12)),
-        ([{"head": 1, "tokenray_frontend": 1}], ("tokenray_frontend", 4)),
+        ([], ("head", 4, 1)),
+        ([{"head": 1}, {"CPU": 64}], ("head", 4, 1)),
+        ([{"head": 1, "CPU": 2}, {"CPU": 64}], ("head", 2, 1)),
+        ([{"head": 1, "CPU": 2}, MARKED, MARKED], ("tokenray_frontend", 12, 2)),
+        ([{"head": 1, "tokenray_frontend": 1}], ("tokenray_frontend", 4, 1)),
     ],
 )
 def test_the_frontend_goes_to_marked_nodes_or_else_the_head(nodes, frontend):

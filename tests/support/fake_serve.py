@@ -34,7 +34,7 @@ class FakeServe:
             raise stats
         return stats
 
-    def kill_replica(self, actor_name):
+    async def kill_replica(self, actor_name, timeout_s):
         if actor_name in self.killed:
             raise ValueError("there is no such actor")
         self.killed.append(actor_name)

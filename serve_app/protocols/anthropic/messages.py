@@ -7,8 +7,9 @@ from pydantic_core import from_json
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from serve_app.errors import ContextOverflowError, RequestError
+from serve_app.errors import RequestError
 from serve_app.protocols.anthropic.request import CountBody, MessagesBody
+from serve_app.protocols.error_shapes import anthropic_error
 from serve_app.protocols.http import read_body
 from serve_app.protocols.output_items import OutputItem, reply_in_items
 from serve_app.protocols.wire import Json
@@ -16,12 +17,6 @@ from serve_app.service import Service
 from serve_app.types import Delta, Usage
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-}
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -40,17 +35,6 @@ async def count_tokens(service: Service, http: HttpRequest) -> Json:
     body = await read_body(http, CountBody)
     encoded = await service.tokenizers.encode(service.card(body.model).base, body.chat(), None)
     return {"input_tokens": len(encoded.tokens)}
-
-
-def error_body(error: RequestError) -> Json:
-    usual = "api_error" if error.status >= 500 else "invalid_request_error"
-    message = error.message
-    if isinstance(error, ContextOverflowError) and error.prompt_tokens:
-        # Claude Code shortens its history when it reads these words.
-        most = error.max_context - 1
-        message = f"prompt is too long: {error.prompt_tokens} tokens > {most} maximum. {message}"
-    kind = _ERROR_TYPES.get(error.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class _MessageEncoder:
@@ -94,7 +78,7 @@ class _MessageEncoder:
         yield {"type": "message_stop"}
 
     def fail(self, error: RequestError) -> Iterator[Json]:
-        yield error_body(error)
+        yield anthropic_error(error)
 
     def keep_alive(self) -> Iterator[Json]:
         yield {"type": "ping"}

@@ -7,11 +7,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.errors import RequestError
-from serve_app.protocols.anthropic import messages
+from serve_app.protocols.error_shapes import shaped_error
 from serve_app.protocols.gate import CLIENT_LEFT, Gate, keys_in, new_id
-from serve_app.protocols.http import CONTEXT_KEY, error_response, route_of
-from serve_app.protocols.ollama import replies as ollama
-from serve_app.protocols.openai import replies
+from serve_app.protocols.http import CONTEXT_KEY, route_of
 
 
 class GateMiddleware:
@@ -60,20 +58,13 @@ class GateMiddleware:
             except Exception as error:
                 problem = context.fail(error)
                 if not status:
-                    await _error_response(route, problem)(scope, receive, watched_send)
+                    await shaped_error(route, problem)(scope, receive, watched_send)
 
 
 async def routing_error(request: HTTPConnection, error: Exception) -> Response:
     assert isinstance(request, Request) and isinstance(error, HTTPException)
     problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
     problem.status = error.status_code
-    response = _error_response(route_of(request.scope), problem)
+    response = shaped_error(route_of(request.scope), problem)
     response.headers.update(error.headers or {})
     return response
-
-
-def _error_response(route: str, problem: RequestError) -> Response:
-    if ollama.is_ollamas(route):
-        return error_response(problem, ollama.error_body(problem))
-    shape = messages.error_body if route.startswith("/v1/messages") else replies.error_body
-    return error_response(problem, shape(problem))

@@ -10,8 +10,9 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
 from serve_app.config import Config, Limits
+from serve_app.protocols.error_shapes import is_ollamas
 from serve_app.protocols.limits import AtMost
-from serve_app.protocols.ollama.replies import NDJSON, is_ollamas
+from serve_app.protocols.ollama.replies import NDJSON
 from serve_app.protocols.wire import Json, OrText
 
 _TEXT = {"type": "string"}

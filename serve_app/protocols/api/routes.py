@@ -48,20 +48,24 @@ _POSTS: dict[str, tuple[Handler, Any]] = {
 _ROUTES = [*(("POST", path, *route) for path, route in _POSTS.items()), *OLLAMA_ROUTES]
 
 
-def create_api(gate: Gate) -> FastAPI:
+def create_api(gate: Gate, check_health: Callable[[], Awaitable[None]] | None = None) -> FastAPI:
+    """`check_health` raises UnavailableError if this front end cannot serve."""
     # FastAPI's own documentation pages would load scripts from elsewhere.
     api = FastAPI(title="Tokenray", docs_url=None, redoc_url=None, openapi_url=None)
     config = gate.config
     started = int(time.time())
 
-    def describe(card: ModelCard) -> Json:
+    def describe(service: Service, card: ModelCard) -> Json:
         fixed = {"object": "model", "created": started, "owned_by": "tokenray"}
         parent = card.base if card.base != card.name else None
         own = {"max_model_len": card.max_context, "parent": parent, "task": card.task}
-        return {"id": card.name, **fixed, **own}
+        vision = "vision_config" in service.spec(card.name).config_json
+        return {"id": card.name, **fixed, **own, "vision": vision}
 
     @api.get("/health")
     async def health() -> Json:
+        if check_health:
+            await check_health()
         return {"status": "ok"}
 
     @api.get("/status")
@@ -71,11 +75,13 @@ def create_api(gate: Gate) -> FastAPI:
     @api.get("/v1/models")
     async def models(request: Request) -> Json:
         service = context_of(request.scope).service
-        return {"object": "list", "data": [describe(card) for card in service.cards.values()]}
+        listed = [describe(service, card) for card in service.cards.values()]
+        return {"object": "list", "data": listed}
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Json:
-        return describe(context_of(request.scope).service.card(name, task=None))
+        service = context_of(request.scope).service
+        return describe(service, service.card(name, task=None))
 
     @api.get("/tokenizer_info")
     async def tokenizer_info(request: Request, model: str | None = None) -> Json:

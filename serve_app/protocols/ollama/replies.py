@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
-from serve_app.errors import RequestError
+from serve_app.protocols.error_shapes import ollama_error
 from serve_app.protocols.http import EventStream, while_connected
 from serve_app.protocols.ollama.schema import AnswerBody
 from serve_app.protocols.wire import Json
@@ -23,14 +23,6 @@ NDJSON = "application/x-ndjson"
 Shape = Callable[[Delta], Json]  # a route's own fields, for a part of an answer or all of it
 
 
-def is_ollamas(route: str) -> bool:
-    return route.startswith("/api/")
-
-
-def error_body(error: RequestError) -> Json:
-    return {"error": error.message}
-
-
 def line(data: Json) -> str:
     # ASCII, since some clients split lines at U+2028 and U+0085 too.
     return json.dumps(data, separators=(",", ":")) + "\n"
@@ -38,7 +30,7 @@ def line(data: Json) -> str:
 
 def line_stream(lines: AsyncGenerator[str], on_silence: Callable[[], str]) -> Response:
     """`on_silence` must give a real line: clients parse even an empty one as JSON."""
-    response = EventStream(lines, lambda error: line(error_body(error)), on_silence)
+    response = EventStream(lines, lambda error: line(ollama_error(error)), on_silence)
     response.headers["Content-Type"] = NDJSON
     return response
 

@@ -10,6 +10,11 @@ from serve_app.types import Delta
 
 async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, Delta]]:
     """Deltas as they come, each with its generation's index. One failure ends them all."""
+    if len(generations) == 1:  # it needs no task and no queue
+        async with aclosing(generations[0].deltas()) as deltas:
+            async for delta in deltas:
+                yield 0, delta
+        return
     at_once = generations[0].replicas.max_batch  # so that one request cannot fill the queue
     arrivals: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(at_once)
     waiting = iter(enumerate(generations))

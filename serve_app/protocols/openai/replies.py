@@ -9,7 +9,7 @@ from typing import Protocol
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
-from serve_app.errors import RequestError
+from serve_app.protocols.error_shapes import openai_error
 from serve_app.protocols.http import EventStream, event, while_connected
 from serve_app.protocols.openai.choices import interleave
 from serve_app.protocols.openai.schema import GenerationBody
@@ -47,7 +47,7 @@ class Reply:
 
     async def send(self, http: HttpRequest) -> Response:
         if self._body.stream:
-            return EventStream(self._events(), lambda error: event(error_body(error)))
+            return EventStream(self._events(), lambda error: event(openai_error(error)))
         return JSONResponse(await while_connected(http, self._whole()))
 
     async def _whole(self) -> Json:
@@ -113,12 +113,3 @@ def token_text(piece: bytes) -> str:
 
 def token_bytes(piece: bytes) -> str:
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-
-
-def error_body(error: RequestError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    if error.status == 429:
-        kind = "rate_limit_error"
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}
-    }

@@ -11,8 +11,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from serve_app.errors import RequestError
+from serve_app.protocols.error_shapes import openai_error
 from serve_app.protocols.http import read_body
-from serve_app.protocols.openai.replies import error_body
 from serve_app.protocols.openai.responses_request import ResponsesBody
 from serve_app.protocols.openai.responses_tools import Toolbox, custom_input
 from serve_app.protocols.output_items import OutputItem, reply_in_items
@@ -117,7 +117,7 @@ class _ResponseEncoder:
     def fail(self, error: RequestError) -> Iterator[Json]:
         """The SDK raises on the first event, by its nested spelling. Codex reads the second."""
         fields = {"message": error.message, "code": error.code, "param": error.field}
-        yield self._event("error", **error_body(error), **fields)
+        yield self._event("error", **openai_error(error), **fields)
         cause = {"code": error.code or "server_error", "message": error.message}
         self.whole |= {"status": "failed", "error": cause}
         yield self._event("response.failed", response=self.whole)

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from serve_app.errors import RequestError, TooLargeError
+from serve_app.protocols.error_shapes import error_response, openai_error
 from serve_app.protocols.gate import Gate, RequestContext, keys_in, new_id
-from serve_app.protocols.http import error_response, route_of, running
-from serve_app.protocols.openai.replies import error_body
+from serve_app.protocols.http import route_of, running
 from serve_app.protocols.wire import Json
 
 _MAX_WAITING = 256
@@ -66,7 +66,7 @@ async def _open(
             raise ForbiddenError("The page's origin is not in this server's allowed_origins.")
         context.identify(keys)
     except RequestError as error:
-        refusal = error_response(context.fail(error), error_body(error))
+        refusal = error_response(context.fail(error), openai_error(error))
         refusal.raw_headers.append(header)
         await socket.send_denial_response(refusal)
         return False
