@@ -25,8 +25,8 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail."
 
-      - alert: TokenrayQueueFull
-        expr: sum by (model) (rate(ray_tokenray_requests_total{status="429"}[2m])) > 0
+      - alert: TokenrayQueueFull  # a key that is over its rate is refused before it names a model
+        expr: sum by (model) (rate(ray_tokenray_requests_total{status="429", model!="none"}[2m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -44,7 +44,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.model }} lacks KV blocks for its batch. Lower max_batch, or give it more memory."
+          summary: "{{ $labels.model }} lacks KV blocks, or slots for all keys. Give it more memory, or more replicas."
 
       - alert: TokenrayReplicasKeepDying
         expr: sum by (model) (rate(ray_tokenray_failovers_total[10m])) > 0

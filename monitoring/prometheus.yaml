@@ -1,4 +1,4 @@
-# For a Prometheus that runs beside Ray's head: prometheus --config.file=monitoring/prometheus.yaml
+# Scrapes the API's port, which answers for the whole cluster. docs/monitoring.md has the command.
 global:
   scrape_interval: 10s
   evaluation_interval: 30s
@@ -6,7 +6,7 @@ global:
 rule_files: [alerts.yaml]
 
 scrape_configs:
-  - job_name: ray
-    authorization: {credentials_file: ray_token}  # beside this file; see docs/monitoring.md
-    file_sd_configs:
-      - files: [/tmp/ray/prom_metrics_service_discovery.json]  # Ray keeps its nodes listed here
+  - job_name: tokenray
+    authorization: {credentials_file: api_key}  # beside this file; empty if the server has no keys
+    static_configs:
+      - targets: ["127.0.0.1:8000"]  # one address, even with several front ends

@@ -110,3 +110,51 @@ def test_only_a_marked_key_is_an_admin_and_only_while_it_is_marked(file):
     assert [keys.identify([key]).admin for key in ("abc", "admin")] == [True, False]
     file.write_text("abc\n")
     assert not keys.identify(["abc"]).admin
+
+
+def read(file, text):
+    file.write_text(text)
+    return ApiKeys(config(api_keys_file=str(file)))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "abc name=team-a rpm=60 tpm=90000 models=a,org/b:q4 admin",
+        'abc\tadmin  models = a, org/b:q4 TPM=90000 rpm=60 name="team-a" # rpm=1',
+        "abc rpm=60 tpm=99999 models=a,org/b:q4,c\nabc name=team-a admin\n"
+        "abc rpm=61 tpm=90000 models=a,org/b:q4,d",
+    ],
+)
+def test_a_key_has_the_settings_of_its_lines(file, line):
+    key = read(file, line).identify(["abc"])
+    assert (key.name, key.rpm, key.tpm, key.admin) == ("team-a", 60, 90000, True)
+    assert key.models == {"a", "org/b:q4"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(
+            f"secret rpm={value}"
+            for value in ("", "0", "-1", "1.5", "6o", "1,000", "²", "9" * 5000)
+        ),
+        *(f"secret models={value}" for value in ("", "a,", "a b", "a, rpm=5")),
+        *(f"secret {rest}" for rest in ("rpm=1 rpm=2", "rmp=1", "admin=false", "name= rpm=5")),
+        *("secret name='a", "secret name=\x1b[2J", "name=a secret", "rpm=5", "admin name=a"),
+    ],
+    ids=lambda line: line[:30],
+)
+def test_a_malformed_line_is_named_and_grants_nothing(file, line, caplog):
+    keys = read(file, f"good\n\n{line}\n")
+    assert valid(keys, "good", *line.split(), line) == ["good"]
+    assert "line 3 of" in caplog.text and "secret" not in caplog.text
+    with pytest.raises(SetupError, match="holds no key; line 1 of"):
+        read(file, line)
+
+
+def test_limits_are_not_lost_to_another_mention_of_the_key_or_to_a_wrapped_line(file, monkeypatch):
+    monkeypatch.setenv("TOKENRAY_API_KEYS", "one,two")
+    keys = read(file, "one rpm=5\ntwo rpm=x\nthree\nthree tpm=\nfour name=a\n  rpm=5\nb64==")
+    assert valid(keys, "one", "two", "three", "four", "rpm=5", "b64==") == ["one", "b64=="]
+    assert keys.identify(["one"]).rpm == 5

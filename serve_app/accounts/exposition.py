@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 PREFIX = "ray_tokenray_"  # as on Ray's own metrics ports
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+FAST_PATH = "1 if this replica uses that tuned path, and 0 if not"
 REPLICA_GAUGES = {
     "running": "Sequences in this replica's batch",
     "waiting": "Sequences that this replica has accepted, and that wait for KV blocks or a slot",
@@ -48,3 +49,10 @@ def _gauges(status: Mapping[str, Mapping[str, Any]]) -> Iterator[Metric]:
                 labels = {"model": model, "replica": replica["id"]}
                 gauge.add_sample(gauge.name, labels, replica[name])
         yield gauge
+    paths = Metric(f"{PREFIX}fast_path", FAST_PATH, "gauge")
+    for model, report in status.items():
+        for replica in report["replicas"]:
+            for path, state in replica.get("fast_paths", {}).items():
+                labels = {"model": model, "replica": replica["id"], "path": path}
+                paths.add_sample(paths.name, labels, state == "on")
+    yield paths

@@ -10,13 +10,14 @@ from typing import Annotated
 
 import typer
 
-from serve_app.cli import managing
+from serve_app.cli import managing, usage
 from serve_app.cli.client import Client
 from serve_app.cli.options import LOCAL, ApiKey, AsJson, ModelName, Url, one_line_errors
 from serve_app.load import Workload
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(managing.app)
+app.add_typer(usage.app)
 
 Targets = Annotated[
     list[str] | None,

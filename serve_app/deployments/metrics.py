@@ -9,7 +9,7 @@ from typing import Any
 import prometheus_client
 from ray.serve import metrics as ray_metrics
 
-from serve_app.accounts.exposition import PREFIX, REPLICA_GAUGES
+from serve_app.accounts.exposition import FAST_PATH, PREFIX, REPLICA_GAUGES
 from serve_app.types import ModelCard, RequestRecord
 
 Read = Callable[[], Mapping[str, Any]]
@@ -130,26 +130,29 @@ class StreamMetrics:
 
 
 def watch_queue(model: str, read: Read) -> asyncio.Task[None]:
-    task = _export_gauges(model, _QUEUE_GAUGES, read)
+    task = asyncio.create_task(_export_gauges(model, _QUEUE_GAUGES, read, {}))
     _QUEUED.labels(model).set_function(lambda: 0 if task.done() else read()["queued"])
     return task
 
 
-def watch_replica(model: str, read: Read) -> asyncio.Task[None]:
-    return _export_gauges(model, REPLICA_GAUGES, read)
+def watch_replica(
+    model: str, read: Read, fast_paths: Mapping[str, str] | None = None
+) -> asyncio.Task[None]:
+    return asyncio.create_task(_export_gauges(model, REPLICA_GAUGES, read, fast_paths or {}))
 
 
-def _export_gauges(model: str, descriptions: Mapping[str, str], read: Read) -> asyncio.Task[None]:
+async def _export_gauges(
+    model: str, descriptions: Mapping[str, str], read: Read, fast_paths: Mapping[str, str]
+) -> None:
     gauges = {
         name: ray_metrics.Gauge(f"tokenray_{name}", description, tag_keys=("model",))
         for name, description in descriptions.items()
     }
-
-    async def keep_setting() -> None:
-        while True:  # Ray stops exporting a gauge that is not set again
-            values = read()
-            for name, gauge in gauges.items():
-                gauge.set(values[name], {"model": model})
-            await asyncio.sleep(_GAUGE_PERIOD_S)
-
-    return asyncio.create_task(keep_setting())
+    fast_path = ray_metrics.Gauge("tokenray_fast_path", FAST_PATH, tag_keys=("model", "path"))
+    while True:  # Ray stops exporting a gauge that is not set again
+        values = read()
+        for name, gauge in gauges.items():
+            gauge.set(values[name], {"model": model})
+        for path, state in fast_paths.items():
+            fast_path.set(int(state == "on"), {"model": model, "path": path})
+        await asyncio.sleep(_GAUGE_PERIOD_S)

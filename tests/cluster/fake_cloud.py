@@ -141,8 +141,10 @@ class FakeCloud:
         return {n["node_id"]: n for n in nodes if n["state"] == "ALIVE" and n["node_id"] != HEAD}
 
     def scrape(self):
-        """Each node's metrics, found as monitoring/prometheus.yaml finds them."""
-        [job] = yaml.safe_load((ROOT / "monitoring/prometheus.yaml").read_text())["scrape_configs"]
+        """Each node's metrics, found as prometheus-nodes.yaml finds them."""
+        [job] = yaml.safe_load((ROOT / "monitoring/prometheus-nodes.yaml").read_text())[
+            "scrape_configs"
+        ]
         [path] = job["file_sd_configs"][0]["files"]
         groups = json.loads((self.home / Path(path).relative_to("/tmp")).read_text())
         assert job["authorization"]["credentials_file"]
