@@ -1,6 +1,7 @@
 """The page, where exact words matter: a script stands in for the model."""
 
 import asyncio
+import itertools
 import re
 import threading
 
@@ -17,22 +18,31 @@ LONG_NAMES = [f"an-owner-of-models/A-Model-3.1-8B-Instruct-GGUF:{kind}" for kind
 
 
 class Watched(Scripted):
-    """Its status is the test's to set. It stops before token number `hold_at`, until `release`."""
+    """A scripted model whose status and pauses are the test's to set."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self._pauses = {}
+        self.reset()
 
     def reset(self):
-        self.script, self.jobs = [], []
+        for pause in self._pauses.values():
+            pause.set()
+        self.script, self.jobs, self._pauses = [], [], {}
         self.report = {"state": "ready", "error": "<b>", "queued": 0, "replicas": []}
-        self.hold_at, self.release = None, threading.Event()
+
+    def pause_at(self, token):
+        """Answers wait before this token, counted from 0, until the result is set."""
+        return self._pauses.setdefault(token, threading.Event())
 
     async def status(self):
         return dict(self.report)
 
     async def generate(self, job, again):
-        count = 0
+        tokens = itertools.count()
         async for progress in super().generate(job, again):
-            while count == self.hold_at and not self.release.is_set():
-                await asyncio.sleep(0.02)
-            count += 1
+            if pause := self._pauses.get(next(tokens)):
+                await asyncio.to_thread(pause.wait)
             yield progress
 
 
@@ -53,8 +63,8 @@ def server(smollm, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def model(server):
+    yield server.model
     server.model.reset()
-    return server.model
 
 
 @pytest.fixture
@@ -112,6 +122,7 @@ def test_settings_and_history_are_sent_and_an_error_is_shown(chat, model):
     sampling = model.jobs[-1].sampling
     assert (sampling.top_p, sampling.seed) == (0.5, 7)
 
+    button(chat, "Settings").click()
     button(chat, "Retry").click()
     expect(chat.locator(".markdown")).to_have_text(["First answer", "Whole"])
     assert model.jobs[-1].prompt == model.jobs[-2].prompt
@@ -138,21 +149,22 @@ def test_an_overflow_is_in_view_says_what_to_do_and_keeps_the_message(chat, mode
 
 
 def test_the_model_is_sent_what_is_on_screen_whatever_is_clicked_twice(chat, model):
-    model.script, model.hold_at = ["One", "Never", "Three"], 0
+    model.script = ["One", "Never", "Three"]
+    start = model.pause_at(0)
     message(chat).fill("Kept")
     button(chat, "Send").dblclick()
     wait_for(lambda: model.jobs)
-    model.release.set()
+    start.set()
     expect(finished(chat.locator(".assistant"))).to_contain_text("One")
 
-    model.release.clear()
+    start.clear()
     ask(chat, "Withdrawn")
     wait_for(lambda: len(model.jobs) == 2)
     message(chat).fill("Begun since")
     button(chat, "Stop").dblclick()
     expect(message(chat)).to_have_value("Withdrawn\n\nBegun since")
 
-    model.release.set()
+    start.set()
     finished(ask(chat, "Last"))
     expect(chat.locator(".user")).to_have_text(["Kept", "Last"])
     assert re.findall(r"user\n(\w+)", model.prompt) == ["Kept", "Last"]
@@ -182,7 +194,8 @@ def test_all_outlasts_a_reload_and_going_back(chat, model):
 
 @pytest.mark.slow
 def test_a_wait_is_explained(chat, model):
-    model.script, model.hold_at = ["Before after"], 0
+    model.script = ["Before after"]
+    start, middle = model.pause_at(0), model.pause_at(1)
     answer = ask(chat, "Hello")
     for report, words in [
         ({"state": "asleep"}, "waking up"),
@@ -191,11 +204,11 @@ def test_a_wait_is_explained(chat, model):
     ]:
         model.report |= report
         expect(answer.get_by_role("status")).to_contain_text(words)
-    model.hold_at = 1
+    start.set()
     expect(answer).to_contain_text("Before")
     model.report["replicas"] = [replica("b")]
     expect(answer.get_by_role("status")).to_contain_text("lost a replica")
-    model.release.set()
+    middle.set()
     expect(finished(answer)).to_contain_text("Before after")
     expect(answer.get_by_role("status")).to_be_hidden()
 
