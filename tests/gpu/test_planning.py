@@ -1,5 +1,6 @@
 """The memory planner and layer placement, on the shapes of real models."""
 
+import gc
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from serve_app.assemble import open_model
 from serve_app.backends.torch.cache import PagedAttention, TorchCache, lay_out
 from serve_app.backends.torch.checks import probe_chunk
 from serve_app.backends.torch.ops import TorchOps
-from serve_app.backends.torch.weights import TorchWeights
+from serve_app.backends.torch.weights import TorchWeights, buffer_bytes
 from serve_app.description import describe_model
 from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import NO_WINDOW, AttentionShape, CacheSpec
@@ -27,6 +28,7 @@ from serve_app.planning.gpu_memory import (
     place_layers,
 )
 from serve_app.runners.hf.placement import find_layers, place_model, weight_bytes
+from serve_app.weights.tensors import Tensors
 from tests.gpu.hardware import CpuAsGpus
 
 CARD_24, CARD_80 = 24 * GIB, 80 * GIB
@@ -176,3 +178,49 @@ def test_inputs_follow_the_layers_to_their_device_and_the_result_comes_back():
     assert [next(layer.parameters()).device.type for layer in layers] == ["cpu"] * 2 + ["meta"] * 2
     assert model(torch.tensor([[1, 2]]), use_cache=False).logits.device.type == "cpu"
     assert moves == ["cpu"]
+
+
+def host_tensor_bytes():
+    gc.collect()
+    tensors = (found for found in gc.get_objects() if type(found) is torch.Tensor)
+    return sum(tensor.nbytes for tensor in tensors if tensor.device.type == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("four_bits", "settings"),
+    [(True, {}), (False, {"dtype": "float16"}), (False, {"quantize": "int4"})],
+)
+def test_no_layer_waits_on_the_host_for_a_later_one(four_bits, settings, tmp_path, monkeypatch):
+    def read_and_look(tensors, name, *arguments):
+        if name.startswith("model.layers.3.mlp.down_proj") and name.endswith("weight"):
+            held.append(host_tensor_bytes() - before)
+        return read(tensors, name, *arguments)
+
+    model = random_model("llama-tiny", torch.float32, "cpu", num_hidden_layers=4)
+    save_model(model, tmp_path, four_bits)
+    description = describe_model(EngineConfig(str(tmp_path), device="cuda", **settings))
+    graph = Graph(family_for(description.config_json))
+    context = open_model(description)
+    read, held, before = Tensors.read, [], host_tensor_bytes()
+    monkeypatch.setattr(Tensors, "read", read_and_look)
+    TorchWeights(graph, context, CpuAsGpus(devices=["meta"]), torch.float16)
+    layer_in_4_bits = sum(weight.numel() for weight in model.model.layers[0].parameters()) // 2
+    assert max(held) < layer_in_4_bits
+
+
+@pytest.mark.parametrize(
+    ("four_bits", "quantize"), [(False, "none"), (True, "none"), (False, "int8")]
+)
+def test_layers_are_placed_by_the_sizes_that_they_will_have(four_bits, quantize, tmp_path):
+    class Noting(CpuAsGpus):
+        def place(self, layers, rest, split_gib):
+            self.expected = layers
+            return super().place(layers, rest, split_gib)
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1024}
+    save_model(random_model("llama-tiny", torch.float16, "cpu", **sizes), tmp_path, four_bits)
+    description = describe_model(EngineConfig(str(tmp_path), device="cuda", quantize=quantize))
+    graph, devices = Graph(family_for(description.config_json)), Noting(2, ["meta", "meta"])
+    weights = TorchWeights(graph, open_model(description), devices, torch.float16)
+    layer = sum(map(buffer_bytes, weights.linears.values())) / 2
+    assert devices.expected == pytest.approx([layer] * 2, rel=0.07)
