@@ -8,7 +8,8 @@ provider:
   type: aws
   region: us-west-2
   cache_stopped_nodes: false  # a stopped node still pays for its disk
-  # Ray's own security group lets in SSH and the cluster's nodes, and nothing else.
+  # Ray's own security group lets in SSH and the cluster's nodes, and nothing else. For less, deploy
+  # examples/aws_access.yaml, and fill in the three lines below that are commented out.
 
 auth:
   ssh_user: ubuntu
@@ -26,6 +27,8 @@ available_node_types:
       InstanceType: m6i.xlarge
       # Fill this in. The image that Ray would choose has a driver too old for CUDA 13.
       ImageId: &machine_image ami-FILL-IN
+      # IamInstanceProfile: {Name: FILL-IN}
+      # SecurityGroupIds: [sg-FILL-IN]
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}
 
@@ -38,6 +41,8 @@ available_node_types:
     node_config: &worker
       InstanceType: g6.2xlarge
       ImageId: *machine_image
+      # SecurityGroupIds: [sg-FILL-IN]
+      InstanceInitiatedShutdownBehavior: terminate  # or its disk would be billed
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 250, VolumeType: gp3, Throughput: 500}}
   l4_spot:
@@ -63,9 +68,19 @@ file_mounts:
 rsync_exclude: [.git, .venv]
 rsync_filter: [.gitignore]
 
+initialization_commands:
+  # On a worker, outside the container: switch it off if it loses the head, even in mid-set-up.
+  - >-
+    test -z "$RAY_HEAD_IP" ||
+    sudo systemd-run python3 /tmp/ray_tmp_mount/*/~/tokenray/cluster/watch_head.py $RAY_HEAD_IP
+
 setup_commands:
-  - cd ~/tokenray && pip install --no-cache-dir --constraint constraints.txt --editable .
-head_setup_commands: []  # the image has boto3
+  # `cloud` renews the image's own cloud libraries, which our versions of theirs would break.
+  - cd ~/tokenray && pip install --no-cache-dir --constraint constraints.txt --editable '.[cloud]'
+head_setup_commands:
+  - python ~/tokenray/cluster/check_node.py --cloud=aws --serve-config ~/tokenray/cluster/serve.yaml
+worker_setup_commands:
+  - python ~/tokenray/cluster/check_node.py --gpu
 
 # TOKENRAY_NODE_GPUS is the GPUs of the largest node type.
 head_start_ray_commands:

@@ -19,6 +19,9 @@ controller_options:
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       # A frozen replica would keep its GPU while Ray waits for it to drain.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      # With Ray's 10 s for each, a dead proxy is away for 30 s, and a frozen one for a minute.
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "4"
       # Drops clients that fall behind their answers.
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.deployments.proxy:middlewares
 

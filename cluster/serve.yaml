@@ -19,6 +19,8 @@ controller_options:
         RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
         RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
         RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+        RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
+        RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "4"
         RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.deployments.proxy:middlewares
       # Serve would spread replicas over the nodes, and so keep half-empty ones alive.
       RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY: "1"
@@ -29,6 +31,7 @@ applications:
     runtime_env:
       env_vars:
         <<: *streaming
+        RAY_ROTATION_MAX_BYTES: "268435456"  # or the request log would grow without end
         HF_TOKEN_PATH: ~/secrets/hf_token  # Ray shows and logs this file, so it holds only paths
     args:
       api_keys_file: ~/secrets/api_keys
@@ -43,3 +46,9 @@ applications:
             min_replicas: 0
             max_replicas: 8
             downscale_delay_s: 900
+
+  # `serve status` shows this as RUNNING once the models with `min_replicas` have loaded.
+  - name: models-loaded
+    import_path: serve_app.deployments.readiness:build
+    route_prefix: null
+    args: {application: tokenray}

@@ -4,4 +4,6 @@ FROM rayproject/ray:2.61.0-py311-cu130
 
 COPY --chown=ray pyproject.toml constraints.txt README.md /home/ray/tokenray/
 COPY --chown=ray serve_app /home/ray/tokenray/serve_app
-RUN cd ~/tokenray && pip install --no-cache-dir --constraint constraints.txt --editable .
+COPY --chown=ray cluster/check_node.py /home/ray/tokenray/cluster/
+RUN cd ~/tokenray && pip install --no-cache-dir --constraint constraints.txt --editable '.[cloud]'
+RUN python ~/tokenray/cluster/check_node.py

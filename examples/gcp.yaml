@@ -30,6 +30,7 @@ available_node_types:
           autoDelete: true
           initializeParams:
             diskSizeGb: 150
+            diskType: &disk_type zones/us-central1-a/diskTypes/pd-balanced  # in the zone above
             # CUDA 13, in the container, needs driver 580 or later.
             sourceImage: &machine_image projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580
 
@@ -45,7 +46,8 @@ available_node_types:
       disks:
         - boot: true
           autoDelete: true
-          initializeParams: {diskSizeGb: 250, sourceImage: *machine_image}
+          # G2 machines refuse the default, pd-standard.
+          initializeParams: {diskSizeGb: 250, diskType: *disk_type, sourceImage: *machine_image}
   l4_spot:
     priority: 1
     min_workers: 0
@@ -64,8 +66,12 @@ file_mounts:
 rsync_exclude: [.git, .venv]
 rsync_filter: [.gitignore]
 
-# The machine image has the driver, but not Docker or NVIDIA's runtime for it.
 initialization_commands:
+  # On a worker, outside the container: switch it off if it loses the head, even in mid-set-up.
+  - >-
+    test -z "$RAY_HEAD_IP" ||
+    sudo systemd-run python3 /tmp/ray_tmp_mount/*/~/tokenray/cluster/watch_head.py $RAY_HEAD_IP
+  # The machine image has the driver, but not Docker or NVIDIA's runtime for it.
   - sudo groupadd --force docker && sudo usermod --append --groups docker $USER
   - >-
     docker info 2>/dev/null | grep -q nvidia || {
@@ -78,10 +84,12 @@ initialization_commands:
     sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker; }
 
 setup_commands:
-  - cd ~/tokenray && pip install --no-cache-dir --constraint constraints.txt --editable .
+  # `cloud` renews the image's own cloud libraries, which our versions of theirs would break.
+  - cd ~/tokenray && pip install --no-cache-dir --constraint constraints.txt --editable '.[cloud]'
 head_setup_commands:
-  # The image's own copies may not suit the protobuf and google-auth of constraints.txt.
-  - pip install --upgrade --constraint ~/tokenray/constraints.txt google-api-python-client
+  - python ~/tokenray/cluster/check_node.py --cloud=gcp --serve-config ~/tokenray/cluster/serve.yaml
+worker_setup_commands:
+  - python ~/tokenray/cluster/check_node.py --gpu
 
 # TOKENRAY_NODE_GPUS is the GPUs of the largest node type.
 head_start_ray_commands:

@@ -24,6 +24,8 @@ spec:
             RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
             RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
             RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+            RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
+            RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "4"
             RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.deployments.proxy:middlewares
           RAY_SERVE_USE_PACK_SCHEDULING_STRATEGY: "1"
     applications:
@@ -32,6 +34,7 @@ spec:
         runtime_env:
           env_vars:
             <<: *streaming
+            RAY_ROTATION_MAX_BYTES: "268435456"  # or the request log would grow without end
             HF_TOKEN_PATH: ~/secrets/hf_token
         args:
           api_keys_file: ~/secrets/api_keys
@@ -45,6 +48,14 @@ spec:
                 min_replicas: 0
                 max_replicas: 8
                 downscale_delay_s: 900
+      # An upgrade waits for this, and so for the models with `min_replicas`.
+      - name: models-loaded
+        import_path: serve_app.deployments.readiness:build
+        route_prefix: null
+        args: {application: tokenray}
+
+  # After an upgrade, the old cluster's streams get `limits.drain_s`. KubeRay would give them 60 s.
+  rayClusterDeletionDelaySeconds: 600
 
   rayClusterConfig:
     rayVersion: 2.61.0

@@ -19,6 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 STARTS_RAY = (
     "server/",
     "cluster/test_fake_nodes",
+    "cluster/test_three_hosts",
     "launcher/test_serving",
     "test_scaling",
     "test_managing",

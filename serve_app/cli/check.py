@@ -5,6 +5,7 @@ import sys
 
 from serve_app.app import bind, describe_all
 from serve_app.catalog import ModelSpec
+from serve_app.cli.check_cluster import check_cluster_file, is_cluster_file
 from serve_app.cli.tables import print_table
 from serve_app.deployments.resources import survey_cluster
 from serve_app.errors import SetupError, naming_model
@@ -22,6 +23,9 @@ _VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 def check(document: Document) -> None:
     """Raises SetupError for a mistake, and for a model that does not fit."""
+    if is_cluster_file(document):
+        check_cluster_file(document)
+        return
     warning = document.exposure_warning()
     if not document.all_args:
         raise SetupError(f"{document.origin} has no application of 'import_path: serve_app:build'")

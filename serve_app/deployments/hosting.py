@@ -103,8 +103,22 @@ class RayHost:
             snapshot = await monitor.fetch()
             if snapshot.error or len(snapshot.actor_names) >= snapshot.replicas_wanted:
                 return snapshot.error
-            await asyncio.sleep(2 * _STEP_S)
+            await asyncio.sleep(_STEP_S)
         return None
+
+    async def without_chat_template(self) -> list[str]:
+        """The names of the models that chat, and have only plain labels to do it with."""
+        names = []
+        for revision in self._served:
+            card = revision.spec.card
+            if card.task == "generate" and not card.encoder_decoder:
+                with suppress(RequestError):  # a broken tokenizer is reported elsewhere
+                    if not (await self._tokenizer(revision).call("info"))["chat_template"]:
+                        names.append(revision.name)
+        return names
+
+    def _tokenizer(self, revision: Revision) -> RemoteTokenizer:
+        return RemoteTokenizer(self._tokenizers.of(revision.spec), revision.key, revision.spec)
 
     async def _load(self, revision: Revision, adapters: list[str]) -> None:
         """Wait for a replica that has these adapters. Raises SetupError if none comes."""
@@ -140,10 +154,9 @@ class RayHost:
             await self._serve()
 
     async def _check_tokenizer(self, revision: Revision) -> None:
-        tokenizer = RemoteTokenizer(self._tokenizers.of(revision.spec), revision.key, revision.spec)
         try:
             with naming_model(revision.name):
-                await tokenizer.check()
+                await self._tokenizer(revision).check()
         except SetupError:
             await self._tokenizers.forget([revision.key])  # so that another try reads it again
             raise

@@ -134,6 +134,9 @@ class Manager:
                 warnings.append(error)
         return None, warnings
 
+    async def without_chat_template(self) -> list[str]:
+        return await self._host.without_chat_template()
+
     async def _reload(self) -> dict[str, Any]:
         running = self._build.config
         config = await asyncio.to_thread(reread, running, self._front)

@@ -1,15 +1,19 @@
 """Every use of what Ray does not make public. Check each one when Ray's version moves."""
 
 import asyncio
+import copy
 import pickle
+import signal
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import list2cmdline
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import ray
+from ray import _raylet
 from ray._common.usage.usage_lib import is_ray_init_cluster
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from ray.serve import Application
@@ -19,6 +23,8 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from serve_app.errors import first_line
+
 HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
 _NAMESPACE = "serve"  # of Serve's actors
 
@@ -26,6 +32,77 @@ _NAMESPACE = "serve"  # of Serve's actors
 # a frozen one would otherwise fill the pool that requests are parsed on.
 _controller_threads = ThreadPoolExecutor(2)
 _lookup_threads = ThreadPoolExecutor(2)
+
+
+# The launcher's Ray
+
+WORKER_SCRIPT = str(Path(ray.__file__).with_name("_private") / "workers/default_worker.py")
+# What every worker, or one that all others wait for, imports beyond `ray.serve`.
+WORKER_MODULES = [
+    "ray._private.workers.default_worker",
+    "ray.serve._private.controller",
+    "ray.serve._private.proxy",
+    "ray.serve._private.replica",
+]
+Agent = Literal["dashboard_agent", "runtime_env_agent"]  # the first exports Ray's metrics
+_AGENT_PORTS = {
+    "dashboard_agent": [
+        _raylet.METRICS_AGENT_PORT_NAME,
+        _raylet.METRICS_EXPORT_PORT_NAME,
+        _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    ],
+    "runtime_env_agent": [_raylet.RUNTIME_ENV_AGENT_PORT_NAME],
+}
+
+
+def start_small_ray(worker_script: str, stand_ins: Mapping[Agent, list[str]]) -> None:
+    """`ray.init` without the autoscaler or the dashboard, and with other commands for some agents.
+
+    Even when switched off, the dashboard starts, and asks the cloud metadata addresses where it is.
+    """
+    from unittest.mock import patch
+
+    from ray._private import node, services
+
+    start_process = services.start_ray_process
+
+    def start_with_stand_ins(command: list[str], *args: Any, **options: Any) -> Any:
+        flags = [f"--{name}_command={list2cmdline(words)}" for name, words in stand_ins.items()]
+        return start_process(command + flags, *args, **options)  # a flag's last value counts
+
+    class SmallNode(node.Node):
+        def __init__(self, ray_params: Any, **options: Any) -> None:
+            ray_params.update(no_monitor=True, worker_path=worker_script)
+            super().__init__(ray_params, **options)
+
+        def start_api_server(self, **_: Any) -> None:
+            pass
+
+        def start_raylet(self, *args: Any, **options: Any) -> None:
+            for agent in stand_ins:
+                for port in _AGENT_PORTS[agent]:  # or the raylet would wait for the agent's choice
+                    _raylet.persist_port(self._session_dir, self._node_id, port, -1)
+            with patch.object(services, "start_ray_process", start_with_stand_ins):
+                super().start_raylet(*args, **options)
+
+    with patch.object(node, "Node", SmallNode):
+        ray.init(address="local", namespace=_NAMESPACE, include_dashboard=False)
+
+
+def lost_process() -> str | None:
+    """Which of the processes that `ray.init` started has ended, and how."""
+    node: Any = ray._private.worker._global_node
+    for kind, process in node.dead_processes():
+        code = process.returncode
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        return f"Ray's {kind} {how}"
+    return None
+
+
+def logs_folder() -> Path | None:
+    """Ray's own, on this node."""
+    node: Any = ray._private.worker._global_node
+    return Path(node.get_logs_dir_path()) if node else None
 
 
 # The cluster and Serve's controller
@@ -52,6 +129,19 @@ def deploy_config(path: Path) -> None:
     from ray.serve.scripts import cli  # here, since only the launcher needs all that it imports
 
     cli(["run", str(path), "--non-blocking"], standalone_mode=False)
+
+
+def prepared_cluster_file(content: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults that `ray up` adds. Raises ValueError for one that it would refuse."""
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    try:
+        prepared = prepare_config(copy.deepcopy(content))
+        validate_config(prepared)
+    except Exception as error:  # Ray reads much of the file before it checks it
+        path = ".".join(map(str, getattr(error, "absolute_path", ())))  # of a schema's error
+        raise ValueError(f"{path}: {first_line(error)}".removeprefix(": ")) from None
+    return prepared
 
 
 def deploy_unrouted(applications: Mapping[str, Application], logging_config: Any) -> None:

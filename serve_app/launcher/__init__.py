@@ -1,19 +1,31 @@
 """`tokenray serve`: runs a Serve config on a Ray of its own, from its checks to its drain."""
 
+import asyncio
 import os
+import shutil
 import signal
 import socket
-import time
+import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from serve_app.config import Config
 from serve_app.errors import SetupError, first_line, naming_model
+from serve_app.keys import ApiKeys
 from serve_app.launcher.document import Document
-from serve_app.launcher.local_ray import configure_ray, local_ray, on_stop_signals
+from serve_app.launcher.logs import mind_the_disk
+from serve_app.launcher.loading import wait_until_loaded
+from serve_app.launcher.local_ray import (
+    configure_ray,
+    exiting_if_ray_dies,
+    local_ray,
+    on_stop_signals,
+)
 from serve_app.launcher.output import Output
 
 _QUESTION = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": true}'
@@ -24,33 +36,65 @@ _LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 def serve_until_stopped(document: Document, log: Path | None) -> None:
     """Raises SetupError if the config cannot be served."""
     on_stop_signals(signal.default_int_handler)
+    # Ray starts a worker that has a `runtime_env` through a second Python, and cannot fork it.
+    variables = document.common_variables()
+    os.environ.update(variables or {})
     configure_ray()
+    schema = document.validated()
+    _check_port(schema.http_options.host, schema.http_options.port)
+    if schema.grpc_options.grpc_servicer_functions:
+        _check_port("0.0.0.0", schema.grpc_options.port)
+    with tempfile.TemporaryDirectory(prefix="tokenray-") as folder:
+        fork_server = None
+        if variables and sys.platform == "linux":  # macOS's libraries do not survive a fork
+            import serve_app.app  # noqa: F401 (for the copies)
+            from serve_app.launcher.fork_server import start_fork_server
+
+            document = document.without_runtime_envs()
+            fork_server = start_fork_server(Path(folder))
+        _serve(document, log, Path(folder), fork_server)
+
+
+def _serve(document: Document, log: Path | None, folder: Path, fork_server: int | None) -> None:
     schema = document.validated()
     host = schema.http_options.host
     port = schema.http_options.port
-    _check_port(host, port)
-    if schema.grpc_options.grpc_servicer_functions:
-        _check_port("0.0.0.0", schema.grpc_options.port)
     warning = document.exposure_warning()
     configs = [_prepare(args) for args in document.all_args]
     names = ", ".join(model.name for config in configs for model in config.models)
     with Output(log, port) as output, ExitStack() as stack:
         if output.log:
             output.note(f"The log, with a line for each request, is {output.log}", "dim")
-        with output.step("Starting Ray"), _start_failures_as_setup_errors():
-            _deploy(document, stack.enter_context(local_ray()))
-        with output.step(f"Loading {names or 'the applications'}"):
-            _wait_until_running([application.name for application in schema.applications])
-            problems = [p for name in document.application_names for p in _wait_for_models(name)]
-        for problem in problems:
-            output.note(f"A model that was added earlier has failed: {problem}", "yellow")
-        with suppress(KeyboardInterrupt):
-            _announce(output, host, port, any(config.needs_keys for config in configs))
-            if warning:
-                output.note(warning, "bold red")
-            while True:
-                time.sleep(1)  # a signal that another thread takes is handled only after this
-        _drain(output, max((config.limits.drain_s for config in configs), default=0))
+        for config in configs:
+            for problem in ApiKeys(config).problems:
+                output.note(problem, "yellow")
+        with ExitStack() as watch:
+            with output.step("Starting Ray"), _start_failures_as_setup_errors():
+                stack.enter_context(local_ray())
+                report = partial(_report_loss, output, folder)
+                watch.enter_context(exiting_if_ray_dies(fork_server, report))
+                _deploy(document, folder)
+            with output.step(f"Loading {names or 'the applications'}"):
+                applications = [application.name for application in schema.applications]
+                notes = wait_until_loaded(applications, document.application_names)
+            for note in notes:
+                output.note(note, "yellow")
+            with suppress(KeyboardInterrupt):
+                _announce(output, host, port, any(config.needs_keys for config in configs))
+                if warning:
+                    output.note(warning, "bold red")
+                mind_the_disk(output)
+        drain_s = max((config.limits.drain_s for config in configs), default=0)
+        _drain(output, drain_s, document.application_names)
+
+
+def _report_loss(output: Output, folder: Path, cause: str) -> None:
+    from serve_app.deployments.disk import full_disk
+    from serve_app.deployments.ray_internals import logs_folder
+
+    shutil.rmtree(folder, ignore_errors=True)
+    hint = full_disk() or f"Ray's logs are in {logs_folder()}"
+    output.note(f"tokenray: {cause}, so the server stops; {hint}")
 
 
 def _check_port(host: str, port: int) -> None:
@@ -99,36 +143,6 @@ def _start_failures_as_setup_errors() -> Iterator[None]:
         raise SetupError(f"Ray did not start: {first_line(error)}") from None
 
 
-def _wait_until_running(names: list[str]) -> None:
-    from ray import serve
-
-    from serve_app.deployments.status import failure_line
-
-    while True:
-        applications = [app for name, app in serve.status().applications.items() if name in names]
-        for application in applications:
-            if application.status == "DEPLOY_FAILED":
-                for deployment in application.deployments.values():
-                    if deployment.status == "DEPLOY_FAILED":
-                        raise SetupError(failure_line(deployment.message))
-                raise SetupError(failure_line(application.message))
-        if all(application.status == "RUNNING" for application in applications):
-            return
-        time.sleep(0.5)
-
-
-def _wait_for_models(application: str) -> list[str]:
-    """Returns why added models have failed. Only a running server could remove those."""
-    from ray import serve
-
-    manager: Any = serve.get_deployment_handle("manager", application)
-    failure, problems = manager.wait_until_loaded.remote().result()
-    manager.shutdown()
-    if failure:
-        raise SetupError(failure)
-    return list(problems)
-
-
 def _announce(output: Output, host: str, port: int, needs_key: bool) -> None:
     url = _url(_LOOPBACK_FOR.get(host, host), port)
     key = ' -H "Authorization: Bearer $TOKENRAY_API_KEY"' if needs_key else ""
@@ -141,10 +155,10 @@ def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _drain(output: Output, limit_s: float) -> None:
+def _drain(output: Output, limit_s: float, applications: list[str]) -> None:
     from ray.exceptions import RayError
 
-    from serve_app.launcher.draining import refuse_new_requests, wait_for_open_requests
+    from serve_app.launcher.draining import refuse_new_requests, save_usage, wait_for_open_requests
 
     with suppress(RayError):  # a signal to all of Ray's processes leaves nothing to wait for
         if count := refuse_new_requests():
@@ -155,3 +169,4 @@ def _drain(output: Output, limit_s: float) -> None:
             )
             if not wait_for_open_requests(limit_s):
                 output.note("The time is up, so the open requests are cut.")
+        asyncio.run(save_usage(applications))

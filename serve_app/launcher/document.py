@@ -86,6 +86,34 @@ class Document:
             args.update(self.reload_keys)
         return document
 
+    def common_variables(self) -> dict[str, str] | None:
+        """The variables of every `runtime_env`, if those are alike and hold only Serve's settings."""
+        if len(self._applications) != len(self.content.get("applications") or ()):
+            return None  # another application's code may have a `runtime_env` of its own
+        runtime_envs = [section.get("runtime_env") or {} for section in self._runtime_env_sections]
+        first = runtime_envs[0]
+        variables = first.get("env_vars") if isinstance(first, dict) else None
+        if any(runtime_env != {"env_vars": variables} for runtime_env in runtime_envs):
+            return None
+        if not isinstance(variables, dict) or "runtime_env" in self.without_runtime_envs().as_yaml():
+            return None  # the second is a deployment's own
+        is_plain = all(
+            str(name).startswith("RAY_SERVE_") and isinstance(value, str) and "${" not in value
+            for name, value in variables.items()
+        )
+        return variables if is_plain else None
+
+    def without_runtime_envs(self) -> "Document":
+        document = copy.deepcopy(self)
+        for section in document._runtime_env_sections:
+            section.pop("runtime_env", None)
+        return document
+
+    @property
+    def _runtime_env_sections(self) -> list[dict[str, Any]]:
+        controller = _mappings([self.content.get("controller_options")]) or [{}]
+        return controller + _mappings(self.content.get("applications"))
+
     def validated(self) -> "ServeDeploySchema":
         from ray.serve import schema
 

@@ -4,14 +4,18 @@ Serve's own shutdown kills its proxies first, and deleting the application fails
 are still queued. So this leaves everything running, and works on the proxies.
 """
 
+import asyncio
 import time
+from contextlib import suppress
 
 from ray.exceptions import GetTimeoutError, RayActorError
+from ray.serve.exceptions import RayServeException
 
 from serve_app.deployments import ray_internals
 
 _PROXY_TIMEOUT_S = 10.0
 _REPLICA_TIMEOUT_S = 1.0
+_SAVE_TIMEOUT_S = 5.0
 _POLL_S = 0.25
 _QUIET_S = 5.0  # with no work in any replica for this long, what is still open is an idle socket
 
@@ -34,6 +38,16 @@ def wait_for_open_requests(limit_s: float) -> bool:
             return False
         time.sleep(_POLL_S)
     return True
+
+
+async def save_usage(applications: list[str]) -> None:
+    """An ingress reports its counts once a second, so the last requests' are not yet stored."""
+    for application in applications:
+        ingress = ray_internals.new_handle("ingress", application)
+        with suppress(RayServeException, TimeoutError):
+            async with asyncio.timeout(_SAVE_TIMEOUT_S):
+                await ingress.broadcast("flush_usage").results_async()
+        await ingress.shutdown_async()
 
 
 def _replicas_are_busy() -> bool:

@@ -2,13 +2,15 @@
 
 import os
 import signal
-import tempfile
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
+
+from serve_app.launcher import worker
 
 RAY_DEFAULTS = {
     "RAY_DEDUP_LOGS": "0",  # it would fold the requests' lines into one
@@ -25,50 +27,79 @@ RAY_DEFAULTS = {
     "RAY_memory_monitor_refresh_ms": "1000",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
 }
+_RAY_METRICS = "RAY_enable_metrics_collection"  # Tokenray's own do not depend on it
+_WATCH_S = 0.5
 
 
 def configure_ray() -> None:
     """Ray reads these when it is imported, which is why this package imports it late."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # makes the node's address 127.0.0.1
-    for name, value in RAY_DEFAULTS.items():
+    os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(32).hex())
+    for name, value in (RAY_DEFAULTS | {_RAY_METRICS: "0"}).items():
         os.environ.setdefault(name, value)
-
-
-@contextmanager
-def local_ray() -> Iterator[Path]:
-    """Yields a private folder. Inside, SIGINT and SIGTERM both raise KeyboardInterrupt."""
-    import ray
-
-    # Ray asks the cloud metadata addresses where it runs, unless its HOME holds this file.
-    # Its workers get the real HOME back, for the caches and for `~` in paths.
-    home = str(Path.home())
     with suppress(AttributeError, OSError):  # Linux only
         # Ray's processes inherit it, and then wait for a kernel to offer its core, not seize it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    with tempfile.TemporaryDirectory(prefix="tokenray-") as private_home:
-        Path(private_home, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ["HOME"] = private_home
-        os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(32).hex())
+
+
+@contextmanager
+def local_ray() -> Iterator[None]:
+    """Inside, SIGINT and SIGTERM both raise KeyboardInterrupt."""
+    import ray
+
+    from serve_app.deployments import ray_internals
+
+    os.environ[worker.WORKER_SCRIPT] = ray_internals.WORKER_SCRIPT
+    idle = [sys.executable, "-S", worker.__file__, worker.IDLE]
+    stand_ins: dict[ray_internals.Agent, list[str]] = {}
+    if os.environ[_RAY_METRICS] == "0":
+        stand_ins["dashboard_agent"] = idle
+    if worker.FORK_SERVER in os.environ:  # then no worker has a `runtime_env`
+        stand_ins["runtime_env_agent"] = idle
+    try:
+        # Ray's processes block SIGINT, so a terminal's Ctrl-C is heard here alone.
+        ray_internals.start_small_ray(worker.__file__, stand_ins)
+        on_stop_signals(signal.default_int_handler)  # Ray has just put its own in place
+        yield
+    finally:
+        on_stop_signals(signal.SIG_IGN)
+        descendants = psutil.Process().children(recursive=True)
         try:
-            # Ray's processes block SIGINT, so a terminal's Ctrl-C is heard here alone.
-            ray.init(
-                address="local",
-                namespace="serve",
-                include_dashboard=False,
-                runtime_env={"env_vars": {"HOME": home}},
-            )
-            on_stop_signals(signal.default_int_handler)  # Ray has just put its own in place
-            yield Path(private_home)
+            ray.shutdown()
         finally:
-            on_stop_signals(signal.SIG_IGN)
-            descendants = psutil.Process().children(recursive=True)
-            try:
-                ray.shutdown()
-            finally:
-                # A worker that is busy or frozen does not notice that Ray has gone.
-                _kill(descendants)
-                os.environ["HOME"] = home
+            # A worker that is busy or frozen does not notice that Ray has gone.
+            _kill(descendants)
+
+
+@contextmanager
+def exiting_if_ray_dies(fork_server: int | None, report: Callable[[str], None]) -> Iterator[None]:
+    """Nothing restarts Ray's own processes, and without one the port accepts but never answers.
+
+    The watch has a thread of its own, since the main one may be in a call that Ray will never end.
+    """
+    from serve_app.deployments import ray_internals
+
+    def cause() -> str | None:
+        if fork_server and psutil.Process(fork_server).status() == psutil.STATUS_ZOMBIE:
+            return "the process that forks Ray's workers has ended"
+        return ray_internals.lost_process()
+
+    def watch() -> None:
+        while not is_over.wait(_WATCH_S):
+            if reason := cause():
+                try:
+                    report(reason)
+                finally:
+                    _kill(psutil.Process().children(recursive=True))
+                    os._exit(1)
+
+    is_over = threading.Event()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def on_stop_signals(handler: Callable[..., Any] | signal.Handlers) -> None:

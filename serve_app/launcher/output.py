@@ -91,7 +91,8 @@ def _redirected(descriptor: int, to: int) -> Iterator[None]:
     try:
         yield
     finally:
-        stream.flush()
+        with suppress(OSError):  # the log's disk may be full
+            stream.flush()
         os.dup2(saved, descriptor)
         os.close(saved)
 

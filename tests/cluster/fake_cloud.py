@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,10 +18,10 @@ from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
 from serve_app.launcher.local_ray import RAY_DEFAULTS
 from tests.cluster.metadata_service import metadata_service
-from tests.support.server import BIN, ROOT, free_port, wait_for
+from tests.cluster.service import TIMEOUT_S, eventually
+from tests.support.server import BIN, ROOT, free_port
 
 HEAD = fake.FAKE_HEAD_NODE_ID
-TIMEOUT_S = 300
 _RAY_TIMING = {
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     # A lost node is noticed sooner than Ray would, but a new one has as long to start.
@@ -31,11 +30,6 @@ _RAY_TIMING = {
     "RAY_metrics_report_interval_ms": "1000",
     "RAY_raylet_start_wait_time_s": "180",  # other tests run beside it
 }
-
-
-def eventually(condition, seconds=TIMEOUT_S):
-    # Seldom, since asking takes processor time from the cluster.
-    return wait_for(lambda: condition() or time.sleep(0.4), seconds)
 
 
 class FakeCloud:

@@ -2,26 +2,21 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-import openai
 import psutil
 import pytest
 import requests
-import yaml
 
-from tests.cluster.fake_cloud import HEAD, TIMEOUT_S, eventually, fake_cloud
-from tests.support.models import llama_style_tokenizer, tiny_model
-from tests.support.server import ROOT, free_port
-
-KEY, TOKENS = "a-key-for-the-tests", 2000
+from tests.cluster.fake_cloud import HEAD, fake_cloud
+from tests.cluster.service import KEY, Service, eventually
+from tests.support.server import ROOT
 
 
 @pytest.mark.slow
 def test_a_cluster_grows_outlives_its_nodes_and_shrinks(faults, tmp_path):
     with fake_cloud(**faults.environment) as cloud:
-        service = Service(cloud, faults, tmp_path)
+        service = Service(cloud, faults, tmp_path, "cluster/serve.yaml", max_replicas=2)
         check_that_it_starts_locked_and_without_workers(cloud, service)
         with service.two_streams() as undisturbed:
             check_placement(cloud, service)
@@ -97,71 +92,3 @@ def answers_through_a_lost_node(cloud, service):
         cloud.pull_the_plug(node)
     assert node not in cloud.workers()
     return answers
-
-
-class Service:
-    """cluster/serve.yaml, with a tiny model that takes one request at a time and short delays."""
-
-    def __init__(self, cloud, faults, folder):
-        tiny_model(folder, vocab_size=len(llama_style_tokenizer()), max_position_embeddings=4096)
-        llama_style_tokenizer().save_pretrained(folder)
-        (cloud.home / "secrets").mkdir()
-        (cloud.home / "secrets/api_keys").write_text(KEY)
-        config = yaml.safe_load((ROOT / "cluster/serve.yaml").read_text())
-        port = config["http_options"]["port"] = free_port()
-        [model] = config["applications"][0]["args"]["models"]
-        model |= {"source": str(folder), "name": "tiny", "device": "cpu", "threads": 1}
-        model |= {"max_batch": 1, "speculate": False}
-        model["runner"] = "tests.support.faulty:Braked"
-        model["autoscaling"] |= {
-            "max_replicas": 2,
-            "target_ongoing_requests": 1,
-            "upscale_delay_s": 0,
-            "downscale_delay_s": 8,
-            "metrics_interval_s": 0.5,
-            "look_back_period_s": 1,
-        }
-        self.url = f"http://127.0.0.1:{port}"
-        self._faults = faults
-        self._client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=TIMEOUT_S
-        )
-        cloud.deploy(config)
-
-        def deployed():
-            application = cloud.ask_ray("/api/serve/applications/")["applications"]["tokenray"]
-            assert application["status"] != "DEPLOY_FAILED", application
-            running = application["status"] == "RUNNING"
-            return running and requests.get(f"{self.url}/health", timeout=60).ok
-
-        eventually(deployed)
-
-    def status(self):
-        key = {"Authorization": f"Bearer {KEY}"}
-        return requests.get(f"{self.url}/status", headers=key, timeout=60).json()["models"]["tiny"]
-
-    @contextmanager
-    def two_streams(self):
-        """Hold a greedy and a sampled answer in mid-sentence. Afterwards the list has both."""
-        answers = []
-        with self._faults.brake("tiny"):
-            with ThreadPoolExecutor(2) as pool:
-                streams = list(pool.map(self._begin, [0, 1]))
-            yield answers
-        for first, stream in streams:
-            chunks = [first, *stream]
-            assert chunks[-1].usage.completion_tokens == TOKENS
-            answers.append("".join(choice.text for chunk in chunks for choice in chunk.choices))
-
-    def _begin(self, temperature):
-        stream = self._client.completions.create(
-            model="tiny",
-            prompt="a long enough prompt to be cached. " * 3,
-            temperature=temperature,
-            seed=3,
-            max_tokens=TOKENS,
-            stream=True,
-            stream_options={"include_usage": True},
-            extra_body={"ignore_eos": True},
-        )
-        return next(stream), stream

@@ -4,12 +4,16 @@ import copy
 import re
 import shlex
 import subprocess
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
+from ray.autoscaler._private.util import with_head_node_ip
+from ray.autoscaler.sdk import get_docker_host_mount_location
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.serve.schema import ServeDeploySchema
 
@@ -26,9 +30,12 @@ def read(name):
 CUDA_IMAGE = f"rayproject/ray:{RAY}-py311-cu130"
 SERVE, RAY_SERVICE = read("cluster/serve.yaml"), read("examples/rayservice.yaml")
 KUBERNETES_SERVE = yaml.safe_load(RAY_SERVICE["spec"]["serveConfigV2"])
+GPU_FILES = ["cluster.yaml", "examples/gcp.yaml"]
+AWS_FILES = ["cluster.yaml", "examples/aws_cpu.yaml"]
+with_gpus = pytest.mark.parametrize("cluster", GPU_FILES, indirect=True)
 
 
-@pytest.fixture(params=["cluster.yaml", "examples/gcp.yaml"])
+@pytest.fixture(params=[*GPU_FILES, "examples/aws_cpu.yaml"])
 def cluster(request):
     """The file as Ray's autoscaler sees it: validated, and with the provider's defaults."""
     return AutoscalingConfig(read(request.param), skip_content_hash=True)
@@ -43,6 +50,7 @@ def is_spot(node_type):
     return "spot" in str(node_type["node_config"]).lower()
 
 
+@with_gpus
 def test_a_steady_head_and_gpu_workers_from_zero(cluster):
     workers = dict(cluster.get_config("available_node_types"))
     head = workers.pop(cluster.get_head_node_type())
@@ -69,13 +77,52 @@ def test_nothing_is_opened_to_the_internet(cluster):
 
 
 def test_versions_are_the_tested_ones(cluster):
-    for name in cluster.get_config("available_node_types"):
-        is_head = name == cluster.get_head_node_type()
-        expected = f"rayproject/ray:{RAY}-py311-cpu" if is_head else CUDA_IMAGE
+    for name, node_type in cluster.get_config("available_node_types").items():
+        has_gpu = "GPU" in node_type["resources"]
+        expected = CUDA_IMAGE if has_gpu else f"rayproject/ray:{RAY}-py311-cpu"
         assert cluster.get_docker_config(name)["image"] == expected
     installs = [command for command in commands(cluster) if "pip install" in command]
     assert all(re.search(r"--constraint \S*constraints.txt", command) for command in installs)
-    assert sum("--editable ." in command for command in installs) == 2  # head and workers
+    assert sum("--editable '.[cloud]'" in command for command in installs) == 2  # head and workers
+
+
+def test_the_cloud_libraries_are_pinned():
+    """Otherwise pip keeps the image's copies, where those are new enough for `cloud`."""
+    pins = (ROOT / "constraints.txt").read_text().lower()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for requirement in project["optional-dependencies"]["cloud"]:
+        assert f"\n{Requirement(requirement).name}==" in pins
+
+
+def test_each_set_up_ends_with_the_check_of_its_role(cluster):
+    head = cluster.get_config("head_setup_commands")[-1]
+    deployed = cluster.get_config("head_start_ray_commands")[-1].split()[-1]
+    cloud = cluster.get_config("provider")["type"]
+    assert head.endswith(f"check_node.py --cloud={cloud} --serve-config {deployed}")
+    worker = cluster.get_config("worker_setup_commands")[-1]
+    has_gpus = "GPU" in str(cluster.get_config("available_node_types"))
+    assert worker.endswith("check_node.py --gpu" if has_gpus else "check_node.py")
+
+
+def test_only_workers_start_the_watch_for_the_head(cluster, tmp_path):
+    # Where Ray keeps the mounts on the machine, as this folder's path and the rest of that.
+    mounts = get_docker_host_mount_location(cluster.get_config("cluster_name"))
+    script = tmp_path / f".{mounts}/~/tokenray/cluster/watch_head.py"
+    script.parent.mkdir(parents=True)
+    script.touch()
+    first = cluster.get_config("initialization_commands")[0]
+    harmless = first.replace("sudo", "echo").replace(" /tmp/", f" {tmp_path}/tmp/")
+    assert subprocess.check_output(["bash", "-c", harmless], env={}) == b""
+    [on_a_worker] = with_head_node_ip([harmless], "10.0.0.1")
+    started = subprocess.check_output(["bash", "-c", on_a_worker], text=True)
+    assert started == f"systemd-run python3 {script} 10.0.0.1\n"
+
+
+@pytest.mark.parametrize("cluster", AWS_FILES, indirect=True)
+def test_a_worker_that_switches_itself_off_leaves_no_disk(cluster):
+    for name, node_type in cluster.get_config("available_node_types").items():
+        behaviour = node_type["node_config"].get("InstanceInitiatedShutdownBehavior")
+        assert behaviour == (None if name == cluster.get_head_node_type() else "terminate")
 
 
 def test_commands_parse_and_name_files_that_are_copied(cluster):
@@ -84,13 +131,14 @@ def test_commands_parse_and_name_files_that_are_copied(cluster):
     mounts = cluster.get_config("file_mounts")
     assert mounts["~/tokenray"] == "."
     paths = re.findall(r"~/tokenray/(\S+)", script)
-    assert "cluster/serve.yaml" in paths and all((ROOT / path).is_file() for path in paths)
-    [application] = SERVE["applications"]
+    assert paths and all((ROOT / path).is_file() for path in paths)
+    application = SERVE["applications"][0]
     token = application["runtime_env"]["env_vars"]["HF_TOKEN_PATH"]
     for secret in token, application["args"]["api_keys_file"]:
         assert secret.rpartition("/")[0] in mounts
 
 
+@with_gpus
 def test_workers_watch_for_their_own_clouds_notice(cluster):
     words = shlex.split(cluster.get_worker_start_ray_commands()[-1])
     cloud = words[words.index("~/tokenray/cluster/watch_spot.py") + 1]
@@ -120,6 +168,10 @@ def test_serve_settings_agree():
     # Kubernetes has the config in its resource, and in no file.
     assert expected["applications"][0]["args"].pop("config_file") == "~/tokenray/cluster/serve.yaml"
     assert expected == KUBERNETES_SERVE
+    for_cpus = read("cluster/serve_cpu.yaml")
+    for key in "config_file", "models":
+        for_cpus["applications"][0]["args"][key] = SERVE["applications"][0]["args"][key]
+    assert for_cpus == SERVE
 
 
 def test_the_ray_service():
@@ -137,4 +189,6 @@ def test_the_ray_service():
     assert spec["authOptions"] == {"mode": "token"}
     assert spec["headGroupSpec"]["serviceType"] == "ClusterIP"
     assert spec["rayVersion"] == RAY
+    drain_s = parse_config(KUBERNETES_SERVE["applications"][0]["args"]).limits.drain_s
+    assert RAY_SERVICE["spec"]["rayClusterDeletionDelaySeconds"] >= drain_s
     assert f"FROM {CUDA_IMAGE}\n" in (ROOT / "examples/Dockerfile").read_text()
