@@ -35,10 +35,11 @@ class Profile:
         self._sampling_s = 0.0
         runner.sampler = self
 
-    def sample(self, logits: Any, rows: Any) -> None:
+    def sample(self, logits: Any, rows: Any) -> Any:
         start = time.perf_counter()
-        self._sampler.sample(logits, rows)
+        samples = self._sampler.sample(logits, rows)
         self._sampling_s += time.perf_counter() - start
+        return samples
 
     def step(self) -> np.ndarray[Any, Any]:
         """Seconds in the kernel's three kinds of work, in sampling, and in the rest."""

@@ -1,8 +1,8 @@
 """One step's work: as the scheduler plans it, and as a runner takes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -74,48 +74,28 @@ class Batch:
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk], adapter_names: Sequence[str] = ()) -> Self:
-        tokens: list[int] = []
-        positions: list[int] = []
-        row_sequences: list[int] = []
-        logit_rows: list[int] = []
-        pictures: list[PictureRows] = []
+        """A batch with tables of its own. The engine's come from `tables.SequenceTables`."""
+        rows = ChunkRows([], [], chunks)
         block_tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
-        for index, chunk in enumerate(chunks):
-            for picture in chunk.pictures:
-                if picture.end <= chunk.start or picture.start >= chunk.start + len(chunk.tokens):
-                    continue
-                offsets = picture.positions - chunk.start
-                inside = np.flatnonzero((offsets >= 0) & (offsets < len(chunk.tokens)))
-                pictures.append(PictureRows(picture, index, len(tokens) + offsets[inside], inside))
-            tokens += chunk.tokens
-            positions += range(chunk.start, chunk.start + len(chunk.tokens))
-            row_sequences += [index] * len(chunk.tokens)
-            logit_rows += range(len(tokens) - chunk.num_logits, len(tokens))
-            block_tables[index, : len(chunk.blocks)] = chunk.blocks
+        for table, chunk in zip(block_tables, chunks, strict=True):
+            table[: len(chunk.blocks)] = chunk.blocks
         window_tables = block_tables
         if any(chunk.window_blocks for chunk in chunks):
             window_tables = np.zeros_like(block_tables)
             for table, chunk in zip(window_tables, chunks, strict=True):
                 table[: len(chunk.window_blocks)] = chunk.window_blocks
         jobs = [chunk.job for chunk in chunks]
-        adapters = [adapter_names.index(job.adapter) if job.adapter else NO_ADAPTER for job in jobs]
         return cls(
-            tokens=_ints(tokens),
-            positions=_ints(positions),
-            row_sequences=_ints(row_sequences),
-            logit_rows=_ints(logit_rows),
-            row_starts=_ints([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
+            *rows.arrays,
             block_tables=block_tables,
             window_tables=window_tables,
             table_rows=np.arange(len(chunks), dtype=np.int32),
             admissions=np.full(len(chunks), NOT_ADMITTED, np.int64),
-            adapters=_ints(adapters),
-            second_segments=_ints(
-                [j.inputs[0].second_segment if j.inputs else _NEVER for j in jobs]
-            ),
+            adapters=_ints([adapter_index(job.adapter, adapter_names) for job in jobs]),
+            second_segments=_ints([second_segment(job) for job in jobs]),
             long_ropes=_ints([chunk.long_rope for chunk in chunks]),
             state_slots=np.array([chunk.state_slots for chunk in chunks], np.int32),
-            pictures=pictures,
+            pictures=rows.pictures,
             sequence_pictures=[chunk.pictures for chunk in chunks],
             sequence_ids=np.array([chunk.sequence_id for chunk in chunks], np.int64),
             prompt_lengths=_ints([len(job.prompt) for job in jobs]),
@@ -182,6 +162,54 @@ class Batch:
             for first in rows[::max_rows]
         ]
         return np.array(runs, np.int32)
+
+
+class ChunkRows:
+    """A batch's rows: one for each decoding sequence, and then those of chunks."""
+
+    def __init__(
+        self, last_tokens: list[int], positions: list[int], chunks: Iterable[Chunk]
+    ) -> None:
+        self.pictures: list[PictureRows] = []
+        tokens = last_tokens[:]
+        starts = positions[:]
+        counts = [1] * len(starts)
+        logit_rows: list[int] = []
+        for chunk in chunks:
+            self._add_pictures(chunk, len(starts), len(tokens))
+            tokens += chunk.tokens
+            starts.append(chunk.start)
+            counts.append(len(chunk.tokens))
+            logit_rows += range(len(tokens) - chunk.num_logits, len(tokens))
+        row_starts = np.arange(len(starts) + 1, dtype=np.int32)
+        if len(starts) == len(last_tokens):  # the usual step, in which every sequence has one row
+            row_sequences = all_logit_rows = row_starts[:-1]
+            self.positions = _ints(starts)
+        else:
+            all_logit_rows = np.concatenate([row_starts[: len(last_tokens)], _ints(logit_rows)])
+            lengths = _ints(counts)
+            row_starts[1:] = lengths.cumsum()
+            row_sequences, self.positions = ranges(_ints(starts), lengths)
+        # The first fields of a `Batch`.
+        self.arrays = _ints(tokens), self.positions, row_sequences, all_logit_rows, row_starts
+
+    def _add_pictures(self, chunk: Chunk, sequence: int, first_row: int) -> None:
+        for picture in chunk.pictures:
+            if picture.end <= chunk.start or picture.start >= chunk.start + len(chunk.tokens):
+                continue
+            offsets = picture.positions - chunk.start
+            inside = np.flatnonzero((offsets >= 0) & (offsets < len(chunk.tokens)))
+            self.pictures.append(
+                PictureRows(picture, sequence, first_row + offsets[inside], inside)
+            )
+
+
+def adapter_index(name: str | None, adapter_names: Sequence[str]) -> int:
+    return adapter_names.index(name) if name else NO_ADAPTER
+
+
+def second_segment(job: Job) -> int:
+    return job.inputs[0].second_segment if job.inputs else _NEVER
 
 
 def ranges(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:

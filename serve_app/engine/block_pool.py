@@ -1,6 +1,6 @@
 """Which KV blocks are in use, and which hold a prefix that can be used again."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class BlockPool:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._ref_counts: Counter[int] = Counter()
+        self._ref_counts: dict[int, int] = {}
         self._first_untouched = 0  # blocks from this one on take no memory yet
         self._free: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -48,9 +48,12 @@ class BlockPool:
             return None
         for block in reused:
             self._evictable.pop(block, None)
-        blocks = reused + [self._take() for _ in range(count - len(reused))]
-        self._ref_counts.update(blocks)
-        return Allocation(blocks, len(reused))
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
+        return Allocation(reused + self._take_new(count - len(reused)), len(reused))
+
+    def acquire_new(self, count: int) -> list[int]:
+        """Take `count` blocks that hold nothing; or none, if too few."""
+        return self._take_new(count) if len(self._ref_counts) + count <= self.count else []
 
     def publish(self, block: int, digest: bytes) -> None:
         if digest not in self._by_digest:
@@ -77,6 +80,14 @@ class BlockPool:
                 self._evictable[block] = None
             else:
                 self._free.append(block)
+
+    def _take_new(self, count: int) -> list[int]:
+        blocks = []
+        for _ in range(count):
+            block = self._take()
+            self._ref_counts[block] = 1
+            blocks.append(block)
+        return blocks
 
     def _take(self) -> int:
         if self._free:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from serve_app.engine.batch import Batch, Chunk
 from serve_app.engine.runner import Runner
-from serve_app.engine.sampling import SampleRow
+from serve_app.engine.sampling import NO_TOKEN, SampleRows
 from serve_app.engine.scheduler import Scheduler
 from serve_app.engine.sequence import Sequence
 from serve_app.engine.speculation import MAX_DRAFT_TOKENS
@@ -55,7 +55,7 @@ class ModelDrafter:
         for state in self._states.values():
             state.draft_tokens = []
         budget = min(_STEP_TOKENS, self.runner.max_step_tokens)
-        schedule = self.scheduler.schedule(budget, budget)
+        schedule = self.scheduler.chunks(self.scheduler.schedule(budget, budget))
         # A sequence that lags only catches up in this step, and gets no draft.
         lagging = dict(schedule)
         drafting: dict[Sequence, Chunk] = {}
@@ -123,7 +123,8 @@ class ModelDrafter:
         if not chunks:
             return {}
         logits = self.runner.forward(Batch.pack(chunks))
-        rows = {target: SampleRow(i, fork) for i, (target, fork) in enumerate(forks.items())}
-        if rows:
-            self.runner.sampler.sample(logits, list(rows.values()))
-        return {target: row.token for target, row in rows.items() if row.token is not None}
+        if not forks:
+            return {}
+        tokens, _ = self.runner.sampler.sample(logits, SampleRows(list(forks.values())))
+        pairs = zip(forks, tokens, strict=True)
+        return {target: token for target, token in pairs if token != NO_TOKEN}

@@ -8,6 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from serve_app.arithmetic import ceil_div
 from serve_app.errors import RequestError
 from serve_app.types import Job
 
@@ -33,13 +34,21 @@ class Grammar:
         """Whether nothing more may follow."""
         return self._matcher.is_stopped()
 
+    def allowed_bits(self, vocabulary: int) -> NDArray[np.int32]:
+        """A bit a token, lowest first. The job's stop tokens are allowed where the grammar may end."""
+        size = 4 * ceil_div(vocabulary, 32)
+        bits = bytearray(self._matcher.compute_bitmask()[:size].ljust(size, b"\0"))
+        for token in self._ends:
+            _set_bit(bits, token, False)
+        may_end = self._matcher.is_accepting()
+        for token in self._stops:
+            _set_bit(bits, token, may_end)
+        return np.frombuffer(bits, np.int32)
+
     def allowed(self, vocabulary: int) -> NDArray[Any]:
-        """[vocabulary] booleans. The job's stop tokens are allowed where the grammar may end."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
-        allowed[[token for token in self._ends if token < vocabulary]] = False
-        allowed[list(self._stops)] = self._matcher.is_accepting()
-        return allowed
+        """The same, as [vocabulary] booleans."""
+        bits = self.allowed_bits(vocabulary).view(np.uint8)
+        return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
 
     def fork(self) -> "Grammar":
         """A copy that advances on its own. Not every grammar can roll back."""
@@ -49,3 +58,9 @@ class Grammar:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+
+
+def _set_bit(bits: bytearray, token: int, is_allowed: bool) -> None:
+    index, place = divmod(token, 8)
+    if index < len(bits):
+        bits[index] = bits[index] & ~(1 << place) | is_allowed << place

@@ -1,8 +1,7 @@
 """How many tokens of long prompts a step may take without making other streams stutter."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 _SMOOTH_STEP_S = 0.1
 _SLOWDOWN = 3  # for a model that is slow anyway: how many times its quickest step a step may take
@@ -18,14 +17,15 @@ class Pacer:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.long_prompt_budget = _INITIAL_BUDGET
-        self._clock = clock
+        self.clock = clock
+        self._last_end = -math.inf
         self._quickest_s: float | None = None  # of the steps that only decoded
 
-    @contextmanager
-    def timing(self, decode_tokens: int, prompt_tokens: int) -> Iterator[None]:
-        began = self._clock()
-        yield
-        seconds = max(1e-6, self._clock() - began)
+    def record(self, began: float, decode_tokens: int, prompt_tokens: int) -> None:
+        """A step has just ended. If it was launched ahead, it waited for the one before."""
+        now = self.clock()
+        seconds = max(1e-6, now - max(began, self._last_end))
+        self._last_end = now
         if not decode_tokens:  # then a GPU is not waited for, and the time says nothing
             return
         if not prompt_tokens:

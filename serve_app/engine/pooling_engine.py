@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from serve_app.engine.batch import Batch, Chunk
+from serve_app.engine.batch import Chunk
 from serve_app.engine.core import Engine
 from serve_app.engine.pooler import Floats, Pooler
 from serve_app.engine.runner import Runner
-from serve_app.engine.scheduler import Schedule
 from serve_app.engine.self_test import run_pooling_self_test
 from serve_app.engine.sequence import Sequence
-from serve_app.engine.speculation import Drafts
+from serve_app.engine.step import Step
 from serve_app.errors import input_too_long
 from serve_app.types import Job
 
@@ -100,21 +99,22 @@ class PoolingEngine(Engine):
             handle.progress.finish_reason = "stop"
             self.cancel(handle)
 
-    def _compute(self, schedule: Schedule, drafts: Drafts) -> dict[Sequence, Any]:
-        chunks = list(schedule.values())
-        hidden = self.runner.forward(Batch.pack(chunks, self.runner.adapter_names))
-        ends = np.cumsum([chunk.num_logits for chunk in chunks])
-        return dict(zip(schedule, np.split(hidden, ends[:-1]), strict=True))
+    def _compute(self, step: Step) -> Any:
+        batch = self.scheduler.tables.batch(step.schedule, self.runner.adapter_names)
+        return self.runner.forward(batch)
 
-    def _accept(self, sequence: Sequence, chunk: Chunk, rows: Any) -> None:
-        sequence.next_logits_position += len(rows)
+    def _accept(
+        self, sequence: Sequence, chunk: Chunk, rows: range, forks: list[Sequence], results: Any
+    ) -> None:
+        hidden = results[rows.start : rows.stop]
+        sequence.next_logits_position += len(hidden)
         if len(chunk.tokens) < sequence.num_pending_tokens:
             self.scheduler.advance(sequence, len(chunk.tokens))
-            self._hidden.setdefault(sequence, []).append(rows.copy())
+            self._hidden.setdefault(sequence, []).append(hidden.copy())
             return
         if earlier := self._hidden.get(sequence):
-            rows = np.concatenate([*earlier, rows])
-        vector = self._pooler.pool(rows, len(sequence.tokens) - len(rows))
+            hidden = np.concatenate([*earlier, hidden])
+        vector = self._pooler.pool(hidden, len(sequence.tokens) - len(hidden))
         if not np.isfinite(vector).all():  # before its blocks are published
             self._fail(sequence, "The model's output for this text is not finite.")
             return

@@ -2,22 +2,24 @@
 
 There are no prefill and decode phases: every sequence has tokens that are not computed yet. A
 step's token budget goes first to those that lack only one, and what is left goes to prompts.
+
+A step may be scheduled while the one before is in flight. A sequence then goes on from its
+`next_position`, but its blocks are published only by `advance`, once a step's results are known.
 """
 
 import itertools
 from bisect import insort
 from operator import attrgetter
-from typing import TypeAlias
 
 from serve_app.arithmetic import ceil_div
 from serve_app.engine.batch import NO_STATES, Chunk
 from serve_app.engine.block_pool import BlockPool
 from serve_app.engine.runner import Runner
+from serve_app.engine.schedule import Schedule
 from serve_app.engine.sequence import Sequence
 from serve_app.engine.states import StatePool
+from serve_app.engine.tables import SequenceTables
 from serve_app.engine.windows import WindowPool
-
-Schedule: TypeAlias = dict[Sequence, Chunk]
 
 _MAX_SCORED_ROWS = 64  # a row of logits is as long as the vocabulary
 _LONG_PROMPT = 256  # tokens that were not in the prefix cache
@@ -35,12 +37,21 @@ class Scheduler:
         self.windows = WindowPool(spec, runner.max_step_tokens) if spec.window else None
         self.max_batch = min(max_batch, self.states.max_sequences) if self.states else max_batch
         self.max_context = min(runner.max_context, runner.block_count * self.block_size)
+        self.tables = SequenceTables(spec, self.max_batch, self.max_context, self.states)
         self.waiting: list[Sequence] = []  # both are oldest first
         self.running: list[Sequence] = []
         self._runner = runner
         self._reuses_prefixes = spec.can_reuse_prefix
         self._short_context = spec.short_context
         self._ids = itertools.count()
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether two steps may be in flight: there is room, and both can be computed again."""
+        if not self.states:
+            return self._runner.cache_spec.can_retry_step
+        sequences = min(self.max_batch, len(self.running) + len(self.waiting))
+        return sequences <= self.states.max_sequences_ahead
 
     def add(self, sequence: Sequence) -> None:
         """Raises RequestError if its images do not fit its prompt."""
@@ -56,16 +67,35 @@ class Scheduler:
             return self._schedule_whole(budget)
         if self._short_context:
             self._restart_outgrown(self._short_context)
-        counts: dict[Sequence, int] = {}
-        for sequence in self.running:  # making room removes only from its end
-            has_room = self._make_room(sequence)
-            if has_room and sequence.num_pending_tokens == 1 and len(counts) < budget:
-                counts[sequence] = 1
-        prompts = self._ready_prompts()
-        if not counts and all(map(_is_long, prompts)):
+        decoding, begun = self._ready_to_go_on()
+        del decoding[budget:]
+        prompts = self._ready_prompts(begun)
+        if not decoding and all(map(_is_long, prompts)):
             long_prompt_budget = budget
-        counts |= self._divide(prompts, budget - len(counts), long_prompt_budget)
-        return {sequence: self._next_chunk(sequence, count) for sequence, count in counts.items()}
+        counts = self._divide(prompts, budget - len(decoding), long_prompt_budget)
+        chunks = {sequence: self.next_chunk(sequence, count) for sequence, count in counts.items()}
+        return Schedule(decoding, chunks)
+
+    def chunks(self, schedule: Schedule) -> dict[Sequence, Chunk]:
+        """A chunk for each sequence, decoding ones too. No step may be in flight."""
+        decoding = {sequence: self.next_chunk(sequence, 1) for sequence in schedule.decoding}
+        return decoding | schedule.chunks
+
+    def next_chunk(self, sequence: Sequence, count: int) -> Chunk:
+        start = sequence.next_position
+        end = start + count
+        return Chunk(
+            tokens=sequence.tokens[start:end],
+            start=start,
+            blocks=sequence.blocks,
+            num_logits=max(0, end - max(start, sequence.next_logits_position)),
+            job=sequence.job,
+            sequence_id=sequence.id,
+            long_rope=sequence.long_rope,
+            pictures=sequence.pictures,
+            state_slots=self.states.slots(sequence) if self.states else NO_STATES,
+            window_blocks=sequence.window_blocks,
+        )
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Find room for up to `count` tokens past its last, at nobody's cost. Returns how many."""
@@ -79,15 +109,25 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Record that `count` more tokens are in the cache, and publish the blocks they filled."""
-        full_before = sequence.num_computed_tokens // self.block_size
-        sequence.num_computed_tokens += count
-        if self._reuses_prefixes:
-            for index in range(full_before, sequence.num_computed_tokens // self.block_size):
-                self.pool.publish(sequence.blocks[index], sequence.digest(index, self.block_size))
+        size = self.block_size
+        before = sequence.num_computed_tokens
+        now = sequence.num_computed_tokens = before + count
+        if now > sequence.next_position:
+            sequence.next_position = now
+        if now % size < count and self._reuses_prefixes:
+            for index in range(before // size, now // size):
+                self.pool.publish(sequence.blocks[index], sequence.digest(index, size))
         if self.states:
             self.states.advance(sequence)
         if self.windows:
             self.windows.advance(sequence, count)
+
+    def rewind(self) -> None:
+        """Go back to what is computed, since the steps in flight will not be collected."""
+        for sequence in self.running:
+            sequence.next_position = sequence.num_computed_tokens
+            if self.states:
+                self.states.rewind(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if self.states:
@@ -96,12 +136,14 @@ class Scheduler:
             self.windows.remove(sequence)
         if sequence in self.running:
             self.running.remove(sequence)
+            self.tables.remove(sequence)
             self._runner.release(sequence.id)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.num_computed_tokens = 0
+        sequence.next_position = 0
         sequence.num_prefix_tokens = 0
 
     def preempt(self, sequence: Sequence) -> None:
@@ -118,24 +160,41 @@ class Scheduler:
     def _schedule_whole(self, budget: int) -> Schedule:
         """The oldest prompt, however long it is; and then the shortest, within the budget."""
         prompts = sorted(self.running + self.waiting, key=_BY_ARRIVAL)
-        schedule: Schedule = {}
+        chunks: dict[Sequence, Chunk] = {}
         for sequence in prompts[:1] + sorted(prompts[1:], key=lambda other: len(other.tokens)):
-            if schedule:
+            if chunks:
                 budget -= len(sequence.tokens)
             if budget <= 0 or not (sequence.blocks or self._admit(sequence)):
                 break
-            schedule[sequence] = self._next_chunk(sequence, len(sequence.tokens))
-        return schedule
+            chunks[sequence] = self.next_chunk(sequence, len(sequence.tokens))
+        return Schedule([], chunks)
 
-    def _ready_prompts(self) -> list[Sequence]:
+    def _ready_to_go_on(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The running sequences that have room: those that decode, and those still in a prompt."""
+        size = self.block_size
+        decoding = []
+        begun = []
+        for sequence in self.running:  # making room removes only from its end
+            position = sequence.next_position
+            if len(sequence.tokens) - 1 <= position < sequence.max_length - 1:
+                if position % size or self._make_room(sequence):
+                    decoding.append(sequence)
+            elif position < len(sequence.tokens) and self._make_room(sequence):
+                begun.append(sequence)
+        if short := self._short_context:  # one that outgrows it in flight is about to restart
+            decoding = [s for s in decoding if s.long_rope or s.next_position < short]
+        return decoding, begun
+
+    def _ready_prompts(self, begun: list[Sequence]) -> list[Sequence]:
         """Those that are under way and those that could start, oldest first."""
-        begun = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
-        if len(self.running) >= self.max_batch:
+        if not self.waiting or len(self.running) >= self.max_batch:
             return begun
+        # Its last chunk may be in flight, and so not published yet.
+        leader = next((s for s in self.running if len(s.tokens) - s.num_computed_tokens > 1), None)
         ready = []
         for sequence in self.waiting:
             self._look_up_prefix(sequence)
-            if not begun or not self._awaits_prefix(sequence, begun[0]):
+            if not leader or not self._awaits_prefix(sequence, leader):
                 ready.append(sequence)
         return sorted(begun + ready, key=_BY_ARRIVAL)
 
@@ -214,7 +273,9 @@ class Scheduler:
         reused_tokens = allocation.num_reused * size
         sequence.blocks = allocation.blocks
         sequence.num_computed_tokens = reused_tokens
+        sequence.next_position = reused_tokens
         sequence.num_prefix_tokens = reused_tokens
+        self.tables.admit(sequence)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(reused_tokens, sequence.num_prompt_tokens)
         self.waiting.remove(sequence)
@@ -222,8 +283,10 @@ class Scheduler:
         return True
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Give `sequence` its blocks, preempting the youngest; False if that was itself."""
-        while not self._grow(sequence, len(sequence.tokens)):
+        """Give `sequence` its blocks, preempting the youngest; False if it has to sit out."""
+        while not self._grow(sequence, max(len(sequence.tokens), sequence.next_position + 1)):
+            if sequence.is_in_flight:  # which may yet end it, or let it give blocks back
+                return False
             youngest = self.running[-1]
             self.preempt(youngest)
             if youngest is sequence:
@@ -232,36 +295,23 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """Give it blocks for `length` tokens, if that many are free."""
-        missing = ceil_div(length, self.block_size) - len(sequence.blocks)
+        held = len(sequence.blocks)
+        missing = ceil_div(length, self.block_size) - held
         if missing > 0:
-            allocation = self.pool.acquire(missing)
-            if not allocation:
+            blocks = self.pool.acquire_new(missing)
+            if not blocks:
                 return False
-            sequence.blocks += allocation.blocks
-        return not self.windows or self.windows.grow(sequence, length)
+            sequence.blocks += blocks
+        has_room = not self.windows or self.windows.grow(sequence, length)
+        self.tables.extend(sequence, held)
+        return has_room
 
     def _longest_chunk(self, sequence: Sequence) -> int:
         count = self.states.longest_chunk(sequence) if self.states else sequence.num_pending_tokens
         if sequence.job.task == "embed":
             return count
-        without_logits = sequence.next_logits_position - sequence.num_computed_tokens
+        without_logits = max(0, sequence.next_logits_position - sequence.next_position)
         return min(count, without_logits + _MAX_SCORED_ROWS)
-
-    def _next_chunk(self, sequence: Sequence, count: int) -> Chunk:
-        start = sequence.num_computed_tokens
-        end = start + count
-        return Chunk(
-            tokens=sequence.tokens[start:end],
-            start=start,
-            blocks=sequence.blocks,
-            num_logits=max(0, end - sequence.next_logits_position),
-            job=sequence.job,
-            sequence_id=sequence.id,
-            long_rope=sequence.long_rope,
-            pictures=sequence.pictures,
-            state_slots=self.states.slots(sequence) if self.states else NO_STATES,
-            window_blocks=sequence.window_blocks,
-        )
 
 
 def _is_long(sequence: Sequence) -> bool:
@@ -279,5 +329,5 @@ def _next_in_turn(prompts: list[Sequence]) -> Sequence:
 
 def _rest_of_picture(sequence: Sequence, count: int) -> int:
     """The tokens that must join the next `count`, even beyond the budget, since those see them."""
-    end = sequence.num_computed_tokens + count
+    end = sequence.next_position + count
     return sum(picture.end - end for picture in sequence.pictures_in(end, end) if picture.is_joint)

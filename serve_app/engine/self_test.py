@@ -6,7 +6,7 @@ import numpy as np
 
 from serve_app.engine.batch import Batch, Chunk
 from serve_app.engine.runner import Runner
-from serve_app.engine.sampling import SampleRow
+from serve_app.engine.sampling import NO_TOKEN, SampleRows
 from serve_app.engine.sequence import Sequence
 from serve_app.types import Job, SamplingParams
 
@@ -24,9 +24,9 @@ def run_self_test(runner: Runner, block: int) -> None:
     decode = replace(prefill, tokens=[0], start=len(_JOB.prompt))
     try:
         for chunk in (prefill, decode):
-            row = SampleRow(0, Sequence(_JOB, runner.max_context))
-            runner.sampler.sample(runner.forward(Batch.pack([chunk])), [row])
-            if row.token is None:
+            rows = SampleRows([Sequence(_JOB, runner.max_context)])
+            tokens, _ = runner.sampler.sample(runner.forward(Batch.pack([chunk])), rows)
+            if tokens == [NO_TOKEN]:
                 raise ArithmeticError("its logits are not finite")
     finally:
         runner.release(_SEQUENCE_ID)

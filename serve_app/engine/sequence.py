@@ -2,14 +2,19 @@
 
 import copy
 import hashlib
+import itertools
 from array import array
 from typing import TYPE_CHECKING
 
+from serve_app.engine.batch import NOT_ADMITTED
+from serve_app.engine.draws import draw_record
 from serve_app.engine.pictures import Picture
 from serve_app.types import Job, Progress
 
 if TYPE_CHECKING:  # the engine also runs where llguidance is not installed
     from serve_app.engine.grammar import Grammar
+
+_serials = itertools.count()
 
 
 class Sequence:
@@ -20,15 +25,28 @@ class Sequence:
         self.sampling = job.sampling
         self.grammar = grammar
         self.id = 0  # set by the scheduler; a lower one arrived earlier
+        self.serial = next(_serials)  # no other sequence or fork has the same
         self.tokens = array("i", [*job.prompt, *job.generated])
         self.num_prompt_tokens = len(job.prompt)
         max_tokens = job.sampling.max_tokens if job.task == "generate" else 0
         wanted_length = max_context if max_tokens is None else len(job.prompt) + max_tokens
         self.max_length = min(max_context, wanted_length)
         self.stop_tokens = frozenset(job.sampling.stop_token_ids)
+        self.draw_record = draw_record(job.sampling)
+        params = job.sampling
+        self.has_penalties = bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
+        self.is_constrained = bool(grammar or params.logit_bias or params.min_tokens)
+        self.admission = NOT_ADMITTED  # see `Batch.admissions`
+        self.table_row = 0  # while it is admitted; see `tables.SequenceTables`
         self.blocks: list[int] = []
         self.window_blocks: list[int] = []  # see `windows.WindowPool`
         self.num_computed_tokens = 0  # those whose keys and values are in `blocks`
+        # Where its next step starts. That is further on only while a step is in flight, and past
+        # its tokens if that step samples one, in this row of its logits.
+        self.next_position = 0
+        self.sample_row = 0
         self.num_prefix_tokens = 0  # found in the prefix cache, while waiting or when last admitted
         self.num_cached_tokens: int | None = None  # of the prompt, when first admitted
         scores_prompt = job.sampling.score_prompt and not job.generated
@@ -46,13 +64,12 @@ class Sequence:
 
     @property
     def num_pending_tokens(self) -> int:
-        """How many must be computed before it can have a new one."""
-        return len(self.tokens) - max(self.num_computed_tokens, self.num_prefix_tokens)
+        """How many must still be launched before it can have a new one."""
+        return len(self.tokens) - max(self.next_position, self.num_prefix_tokens)
 
     @property
-    def is_decoding(self) -> bool:
-        """Whether its answer is under way, and one more row gives its next token."""
-        return self.num_generated_tokens > 0 and self.num_computed_tokens == len(self.tokens) - 1
+    def is_in_flight(self) -> bool:
+        return self.next_position > self.num_computed_tokens
 
     @property
     def is_full(self) -> bool:
@@ -68,8 +85,9 @@ class Sequence:
             start = len(self._digests) * block_size
             before = self._digests[-1] if self._digests else self._salt
             block = self.tokens[start : start + block_size].tobytes()
-            seen = b"".join(p.digest for p in self.pictures_in(start, start + block_size))
-            self._digests.append(hashlib.sha256(before + block + seen).digest())
+            if self.pictures:
+                block += b"".join(p.digest for p in self.pictures_in(start, start + block_size))
+            self._digests.append(hashlib.sha256(before + block).digest())
         return self._digests[index]
 
     def pictures_in(self, start: int, end: int) -> list[Picture]:
@@ -89,12 +107,13 @@ class Sequence:
             self.progress.error = self.grammar.error
         if token in self.stop_tokens or (self.grammar and self.grammar.complete):
             self.progress.finish_reason = "stop"
-        elif self.is_full:
+        elif len(self.tokens) >= self.max_length:
             self.progress.finish_reason = "length"
 
     def fork(self, draft_token: int) -> "Sequence | None":
         """A copy for the sampler, with `draft_token` next. None if nothing could follow that."""
         fork = copy.copy(self)
+        fork.serial = next(_serials)
         fork.tokens = self.tokens[:]
         fork.progress = Progress()
         fork.grammar = self.grammar and self.grammar.fork()

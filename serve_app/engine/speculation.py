@@ -56,17 +56,21 @@ class Speculator:
 
     def draft(self, sequences: list[Sequence], room: int) -> Drafts:
         """Drafts of at most `room` tokens in all."""
-        room = min(room, self._costs.max_rows - len(sequences))
-        if room <= 0:
-            return {}
         counts = self._draft_lengths(sequences, room)
         if not counts:
             return {}
         proposals = self.drafter.propose(counts)
         return {sequence: _forks(sequence, tokens) for sequence, tokens in proposals.items()}
 
+    def would_draft(self, sequences: list[Sequence], room: int) -> bool:
+        """Whether `draft` would ask its drafter for any tokens."""
+        return bool(self._draft_lengths(sequences, room))
+
     def _draft_lengths(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
         """Take the likeliest draft tokens, as many as give the most tokens for the time."""
+        room = min(room, self._costs.max_rows - len(sequences))
+        if room <= 0:
+            return {}
         candidates = [
             (chance, sequence)
             for sequence in sequences

@@ -1,7 +1,7 @@
 """The states of recurrent layers, which stand for all of a sequence's tokens so far."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serve_app.engine.block_pool import BlockPool
 from serve_app.engine.cache_spec import EMPTY_STATE, CacheSpec
@@ -16,7 +16,8 @@ class _Held:
 
     current: int
     save_points: list[int]  # the lengths in its prompt at which its state is saved
-    upcoming: int | None = None  # what its next step writes
+    # What its next step writes; and after that, what a step that runs ahead of that one does.
+    upcoming: list[int] = field(default_factory=list)
     saved_answer: bytes | None = None
 
 
@@ -30,6 +31,7 @@ class StatePool:
 
     def __init__(self, spec: CacheSpec) -> None:
         self.max_sequences = spec.state_slots // 2  # so that there is always a slot to write
+        self.max_sequences_ahead = spec.state_slots // 3  # and one for a second step in flight
         self._pool = BlockPool(spec.state_slots)
         self._block_size = spec.block_size
         self._held: dict[Sequence, _Held] = {}
@@ -47,22 +49,29 @@ class StatePool:
 
     def longest_chunk(self, sequence: Sequence) -> int:
         """A state can be saved only where a chunk ends."""
-        done = sequence.num_computed_tokens
+        done = sequence.next_position
         ahead = (point for point in self._held[sequence].save_points if point > done)
         return min(ahead, default=len(sequence.tokens)) - done
 
     def slots(self, sequence: Sequence) -> tuple[int, int]:
         """The one that its next step reads, and the one that it writes."""
         held = self._held[sequence]
-        if held.upcoming is None:
-            held.upcoming = self._acquire()
-        return held.current, held.upcoming
+        if len(held.upcoming) <= sequence.is_in_flight:
+            held.upcoming.append(self._acquire())
+        if sequence.is_in_flight:
+            return held.upcoming[0], held.upcoming[1]
+        return held.current, held.upcoming[0]
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Give back the slot of a step that ran ahead, and will not be collected."""
+        upcoming = self._held[sequence].upcoming
+        self._pool.release(upcoming[1:])
+        del upcoming[1:]
 
     def advance(self, sequence: Sequence) -> None:
         held = self._held[sequence]
-        previous, held.current = self.slots(sequence)
-        held.upcoming = None
-        self._release(previous)
+        self._release(held.current)
+        held.current = held.upcoming.pop(0)
         length = sequence.num_computed_tokens
         blocks, rest = divmod(length, self._block_size)
         is_in_answer = length > sequence.num_prompt_tokens
@@ -78,13 +87,13 @@ class StatePool:
     def remove(self, sequence: Sequence) -> None:
         if held := self._held.pop(sequence, None):
             self._release(held.current)
-            self._release(held.upcoming)
+            self._pool.release(held.upcoming)
 
     def _acquire(self, saved: Iterable[bytes] = ()) -> int:
         allocation = self._pool.acquire(1, saved)
         assert allocation  # see `max_sequences`
         return allocation.blocks[0]
 
-    def _release(self, slot: int | None) -> None:
-        if slot is not None and slot != EMPTY_STATE:
+    def _release(self, slot: int) -> None:
+        if slot != EMPTY_STATE:
             self._pool.release([slot])

@@ -44,7 +44,7 @@ class WindowPool:
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Give it the blocks for its next chunk of `length` tokens, if that many are free."""
-        end = self._end_block(sequence.num_computed_tokens, length)
+        end = self._end_block(sequence.next_position, length)
         missing = end - len(sequence.window_blocks)
         if missing <= 0:
             return True

@@ -8,7 +8,15 @@ import pytest
 from serve_app.engine.core import Engine
 from serve_app.engine.self_test import ModelFailedError
 from serve_app.engine.speculation import RowCosts, Speculator
-from tests.support.fake_runner import OWN_CACHES, PAGED, FakeRunner, Knowing, continuation, spans
+from tests.support.fake_runner import (
+    OWN_CACHES,
+    PAGED,
+    FakeRunner,
+    Knowing,
+    continuation,
+    overlapping,
+    spans,
+)
 from tests.support.models import finish, job
 
 PROMPTS = [[1, 2, 3] * 3, [4], [5, 6], [7] * 5, [2, 2]]
@@ -40,6 +48,15 @@ class Faulty(FakeRunner):
         self.lengths.pop(sequence_id, None)
 
 
+@pytest.fixture(params=["waiting", "overlapping"])
+def make(request):
+    def make(runner, speculator=None):
+        overlaps = request.param == "overlapping"
+        return Engine(overlapping(runner) if overlaps else runner, 8, speculator)
+
+    return make
+
+
 def check(engine, failing, grammar=None):
     jobs = (job(prompt, max_tokens=9) for prompt in PROMPTS)
     sequences = [engine.add(j, grammar if i in failing else None) for i, j in enumerate(jobs)]
@@ -55,42 +72,44 @@ def check(engine, failing, grammar=None):
 @pytest.mark.parametrize("kind", ["blocks", "own caches", "drafts"])
 @pytest.mark.parametrize("position", [0, 9])
 @pytest.mark.parametrize("failing", [{0}, {2}, {2, 4}])
-def test_in_the_runner(failing, position, kind, caplog):
+def test_in_the_runner(failing, position, kind, caplog, make):
     def is_bad(batch):
         reaching = batch.row_sequences[batch.positions >= position]
         return failing & set(batch.sequence_ids[reaching])
 
     speculator = Speculator(Knowing(TEXTS), RowCosts(16, 0, 0, 16)) if kind == "drafts" else None
     runner = Faulty(is_bad, OWN_CACHES if kind == "own caches" else PAGED)
-    check(Engine(runner, 8, speculator), failing)
+    check(make(runner, speculator), failing)
     assert caplog.text.count("IndexError: a secret") == len(failing)
     assert runner.lengths == {}
 
 
 @pytest.mark.parametrize("method", ["allowed", "advance"])
-def test_in_a_grammar(method):
+def test_in_a_grammar(method, make):
     grammar = SimpleNamespace(error=None, allowed=lambda size: np.ones(size, bool))
     setattr(grammar, method, lambda _: 1 / 0)
-    check(Engine(FakeRunner(), 8), {1}, grammar)
+    check(make(FakeRunner()), {1}, grammar)
 
 
-def test_a_failure_that_does_not_come_again_costs_nobody():
+def test_a_failure_that_does_not_come_again_costs_nobody(make):
     runner = Faulty(lambda batch: len(runner.steps) == 3)
-    check(Engine(runner, 8), set())
+    check(make(runner), set())
 
 
 @pytest.mark.parametrize("texts", [TEXTS, None], ids=["in the runner", "in the drafter"])
-def test_a_failure_of_drafts_costs_nobody(texts):
+def test_a_failure_of_drafts_costs_nobody(texts, make):
     runner = Faulty(lambda batch: len(batch.logit_rows) > len(batch.sequence_ids))
-    check(Engine(runner, 8, Speculator(Knowing(texts), RowCosts(16, 0, 0, 16))), set())
+    check(make(runner, Speculator(Knowing(texts), RowCosts(16, 0, 0, 16))), set())
 
 
 @pytest.mark.parametrize("cache_spec", [PAGED, OWN_CACHES], ids=["paged", "own caches"])
 @pytest.mark.parametrize("error", [RuntimeError, MemoryError, None], ids=["raises", "full", "NaN"])
 @pytest.mark.parametrize("streams", [1, 5])
-def test_a_model_that_fails_on_everything_is_blamed_and_no_request_is(streams, error, cache_spec):
+def test_a_model_that_fails_on_everything_is_blamed_and_no_request_is(
+    streams, error, cache_spec, make
+):
     runner = Faulty(lambda batch: len(runner.steps) > 3, cache_spec, error)
-    engine = Engine(runner, 8)
+    engine = make(runner)
     sequences = [engine.add(job(prompt, max_tokens=9)) for prompt in PROMPTS[:streams]]
     with pytest.raises(ModelFailedError, match="a secret" if error else "not finite"):
         finish(engine)
@@ -100,15 +119,15 @@ def test_a_model_that_fails_on_everything_is_blamed_and_no_request_is(streams, e
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_so_is_one_that_fails_in_only_one_phase(phase):
+def test_so_is_one_that_fails_in_only_one_phase(phase, make):
     runner = Faulty(lambda batch: (len(batch.tokens) == 1) == (phase == "decode"))
     with pytest.raises(ModelFailedError):
-        finish(Engine(runner, 8), job(PROMPTS[0], max_tokens=3))
+        finish(make(runner), job(PROMPTS[0], max_tokens=3))
 
 
-def test_a_request_that_gives_nan_fails_alone_and_leaves_no_prefix():
+def test_a_request_that_gives_nan_fails_alone_and_leaves_no_prefix(make):
     runner = Faulty(lambda batch: 7 in batch.tokens, error=None)
-    engine = Engine(runner, 8)
+    engine = make(runner)
     [failed] = finish(engine, job([1, 1, 1, 7, 1], max_tokens=1))
     runner.is_bad = lambda batch: False
     [served] = finish(engine, job([1, 1, 1, 7, 1], max_tokens=1))
@@ -116,13 +135,13 @@ def test_a_request_that_gives_nan_fails_alone_and_leaves_no_prefix():
     assert (served.error, served.cached_tokens) == (None, 0)
 
 
-def test_only_a_job_that_generates_needs_room_past_its_prompt():
+def test_only_a_job_that_generates_needs_room_past_its_prompt(make):
     full = [1] * 64
     scoring, generating = (
         job(full, task=task, logprobs=0, score_prompt=True) for task in ("score", "generate")
     )
     scored, refused, short = finish(
-        Engine(FakeRunner(), 8), scoring, generating, job([1, 2], task="score")
+        make(FakeRunner()), scoring, generating, job([1, 2], task="score")
     )
     assert (len(scored.prompt_scores), scored.tokens, scored.finish_reason) == (63, [], "length")
     assert refused.error.code == "context_length_exceeded"

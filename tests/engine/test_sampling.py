@@ -1,6 +1,6 @@
 import numpy as np
 
-from serve_app.engine.sampling import uniform
+from serve_app.engine.draws import uniform
 
 
 def test_draws_are_uniform_and_unrelated_across_seeds_and_positions():

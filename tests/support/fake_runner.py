@@ -1,11 +1,13 @@
 import zlib
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 
 from serve_app.backends.cpu.sampler import CpuSampler
 from serve_app.engine.cache_spec import CacheSpec
 from serve_app.engine.fast_paths import FastPaths
+from serve_app.engine.sampling import PendingSamples
 from serve_app.kernels.cpu.team import Team
 
 VOCABULARY, BLOCK_SIZE = 8, 4
@@ -60,6 +62,32 @@ class FakeRunner:
 
     def release(self, sequence_id):
         pass
+
+
+class _LaunchingSampler(CpuSampler):
+    def launch(self, logits, rows):
+        samples = self.sample(logits, rows)
+        return PendingSamples(np.maximum(samples.tokens, 0), lambda: samples)
+
+
+def overlapping(runner):
+    """Make a fake runner take tokens from the step before, and reuse its logits, as a GPU does."""
+    forward = runner.forward
+    buffer = np.empty((1024, VOCABULARY), np.float32)
+    runner.unread_tokens = 0
+
+    def forward_ahead(batch):
+        tokens = batch.tokens.copy()
+        if unread := np.flatnonzero(tokens < 0).tolist():
+            tokens[unread] = batch.sampled[~tokens[unread]]
+        runner.unread_tokens += len(unread)
+        buffer[: len(batch.logit_rows)] = forward(replace(batch, tokens=tokens))
+        return buffer[: len(batch.logit_rows)]
+
+    runner.forward = forward_ahead
+    runner.sampler = _LaunchingSampler(Team(1))
+    runner.can_overlap = True
+    return runner
 
 
 class Knowing:

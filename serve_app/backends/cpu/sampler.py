@@ -4,10 +4,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.arithmetic import ceil_div
-from serve_app.engine.sampling import Adjustment, SampleRow, adjustments, next_draw
+from serve_app.engine.sampling import (
+    NO_TOKEN,
+    SampleRows,
+    Samples,
+    first_repeatable,
+    logit_offsets,
+    next_draws,
+)
 from serve_app.engine.sequence import Sequence
 from serve_app.kernels.cpu.emit import LANES
-from serve_app.kernels.cpu.sampling import DRAW, NO_TOKEN, sample
+from serve_app.kernels.cpu.sampling import DRAW, sample
 from serve_app.kernels.cpu.team import Team
 from serve_app.types import Score
 
@@ -21,38 +28,50 @@ class CpuSampler:
         self._team = team
         self._scratch = np.empty((0, 0, 0), np.float32)
 
-    def sample(self, logits: Logits, rows: list[SampleRow]) -> None:
-        if unknown := [row for row in rows if row.token is None]:
+    def sample(self, logits: Logits, rows: SampleRows) -> Samples:
+        if not rows.known and not rows.scored:
+            return Samples(self.choose(logits, rows.sequences), {})
+        tokens = [rows.known.get(row, NO_TOKEN) for row in range(len(logits))]
+        if unknown := [row for row in range(len(logits)) if row not in rows.known]:
             # Indexing copies, which leaves the raw logits for the scores.
-            in_place = len(unknown) == len(logits) and all(r.top_logprobs is None for r in unknown)
-            chosen = logits if in_place else logits[[row.index for row in unknown]]
-            tokens = self.choose(chosen, [row.sequence for row in unknown])
-            for row, token in zip(unknown, tokens, strict=True):
-                row.token = token
-        for row in rows:
-            if row.token is not None and row.top_logprobs is not None:
-                row.score = score(logits[row.index], row.token, row.top_logprobs)
+            chosen = self.choose(logits[unknown], [rows.sequences[row] for row in unknown])
+            for row, token in zip(unknown, chosen, strict=True):
+                tokens[row] = token
+        scores = {
+            row: score(logits[row], tokens[row], count)
+            for row, count in rows.scored.items()
+            if tokens[row] != NO_TOKEN
+        }
+        return Samples(tokens, scores)
 
-    def choose(self, logits: Logits, sequences: list[Sequence]) -> list[int | None]:
-        """The next token of each sequence, or None where none can be chosen. Changes `logits`."""
-        for row, sequence in zip(logits, sequences, strict=True):
-            penalize(row, sequence)
+    def choose(self, logits: Logits, sequences: list[Sequence]) -> list[int]:
+        """The next token of each sequence, or NO_TOKEN. Changes `logits`."""
+        for row, sequence in enumerate(sequences):
+            if sequence.has_penalties or sequence.is_constrained:
+                penalize(logits[row], sequence)
         width = (ceil_div(logits.shape[1], LANES) + 1) * LANES
         if self._scratch.shape[2] != width:
             self._scratch = np.empty((self._team.size, 2, width), np.float32)
-        draws = np.array([next_draw(sequence) for sequence in sequences], DRAW)
+        draws = next_draws(sequences)[:, : len(DRAW)].copy().view(DRAW).ravel()
         tokens = np.empty(len(sequences), np.int64)
         self._team.run(sample, logits, draws, self._scratch, tokens, alone=len(sequences) == 1)
-        return [None if token == NO_TOKEN else token for token in tokens.tolist()]
+        chosen: list[int] = tokens.tolist()
+        return chosen
 
 
 def penalize(row: Logits, sequence: Sequence) -> None:
-    """Apply the sequence's adjustments, and any grammar."""
-    for adjustment, tokens, amount in adjustments(sequence):
-        if adjustment == Adjustment.REPETITION:
-            row[tokens] = np.where(row[tokens] > 0, row[tokens] / amount, row[tokens] * amount)
-        else:
-            row[tokens] += amount
+    """Apply the sequence's offsets, its penalties, and any grammar."""
+    params = sequence.sampling
+    if offsets := logit_offsets(sequence):
+        row[list(offsets)] += np.array(list(offsets.values()), np.float32)
+    if (penalty := params.repetition_penalty) != 1:
+        seen = np.array(sequence.tokens)[first_repeatable(sequence) :]
+        row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+    if (params.frequency_penalty or params.presence_penalty) and sequence.num_generated_tokens:
+        answer, counts = np.unique(
+            sequence.tokens[sequence.num_prompt_tokens :], return_counts=True
+        )
+        row[answer] -= params.frequency_penalty * counts + params.presence_penalty
     if sequence.grammar:
         np.putmask(row, ~sequence.grammar.allowed(len(row)), -np.inf)
 

@@ -49,7 +49,7 @@ class TorchBackend:
             self.weights.row_split = self._shard.row_split
         if self.devices.has_triton:
             use_gptq_kernel(self.weights.modules)
-        self.sampler = TorchSampler()
+        self.sampler = TorchSampler(self.devices)
         cache = self._make_cache(graph, dtype)
         self.executor = Executor(self._run_family, cache, self.devices)
         self.executor.prepare(context, is_static=not self.weights.experts and not cache.states)

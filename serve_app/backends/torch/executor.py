@@ -21,8 +21,6 @@ from serve_app.backends.torch.graphs import DecodeBuffers, DecodeGraphs, bucket_
 from serve_app.backends.torch.sampler import TorchSampler
 from serve_app.backends.torch.transfer import upload, upload_adapter_rows
 from serve_app.engine.batch import Batch, Chunk
-from serve_app.engine.sampling import SampleRow
-from serve_app.engine.sequence import Sequence as EngineSequence
 from serve_app.kernels import reference
 from serve_app.kernels.reference import Layout
 from serve_app.planning.gpu_memory import MemoryUse, count_blocks
@@ -115,13 +113,11 @@ class Executor:
         prompt_tokens = context.max_rows(self.cache.spec) - decoding
         prompt_length = min(context.card.max_context, prompt_tokens)
         lengths = [1] * decoding + [prompt_length] * (prompt_tokens // prompt_length)
-        job = Job([0], SamplingParams(top_p=0.5, logprobs=1))
+        job = Job([0], SamplingParams())
         chunks = [Chunk([0] * n, 0, [0] * self.cache.spec.blocks_for(n), 1, job) for n in lengths]
-        sequence = EngineSequence(job, context.card.max_context)
-        rows = [SampleRow(index, sequence, top_logprobs=1) for index in range(len(chunks))]
         logits = self._run_chunks(chunks)
         if context.generates:
-            TorchSampler().sample(logits, rows)
+            TorchSampler(self._devices).rehearse(logits)
 
     def _checked_graphs(self, context: LoadContext) -> DecodeGraphs:
         def run(tokens: Tensor, logit_rows: Tensor, layout: Layout) -> Tensor:

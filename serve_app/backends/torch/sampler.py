@@ -1,118 +1,178 @@
 """The sampler for logits that are on a GPU. It draws as the CPU's does, from the same numbers.
 
-A step's tokens and scores come back in one copy, which is the only time that the host waits.
+All that a step needs goes up in one copy, and its tokens and scores come back in another.
 """
 
-from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from serve_app.backends.torch.transfer import raising_memory_error, upload
-from serve_app.engine.sampling import Adjustment, SampleRow, adjustments, next_draw
+from serve_app.arithmetic import ceil_div
+from serve_app.backends.torch.devices import Devices
+from serve_app.backends.torch.penalties import TokenCounts
+from serve_app.backends.torch.transfer import download, raising_memory_error, upload_together
+from serve_app.engine import draws
+from serve_app.engine.sampling import (
+    NO_TOKEN,
+    PendingSamples,
+    SampleRows,
+    Samples,
+    logit_offsets,
+    next_draws,
+)
 from serve_app.engine.sequence import Sequence
-from serve_app.types import Score
+from serve_app.kernels import sampling as reference
+from serve_app.kernels.sampling import COLUMNS, COUNTS_ROW, KNOWN_TOKEN, MASK_ROW, Settings
+from serve_app.types import Job, SamplingParams, Score
 
-_NO_TOKEN = -1
+Choose = Callable[[Tensor, Settings], Tensor]
+
+_NOTHING = np.zeros(0, np.intp)
 
 
 class TorchSampler:
-    """The `Sampler` for tensors, which stay on their device."""
+    """The `OverlappingSampler` for contiguous float32 tensors, which stay on their device.
+
+    Its first logits tell it the vocabulary, for which it then checks its kernel.
+    """
+
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
+        self._choose: Choose | None = None
+        self._counts: TokenCounts | None = None
+
+    def sample(self, logits: Tensor, rows: SampleRows) -> Samples:
+        return self.launch(logits, rows).wait()
 
     @torch.inference_mode()
     @raising_memory_error()
-    def sample(self, logits: Tensor, rows: list[SampleRow]) -> None:
-        device = logits.device
-        scored = [row for row in rows if row.top_logprobs is not None]
-        unknown = [row for row in rows if row.token is None]
-        if scored:  # before the penalties change the logits
-            scored_indices = upload([row.index for row in scored], np.int64, device)
-            logprobs = logits[scored_indices].log_softmax(1)
-        known = [_NO_TOKEN if row.token is None else row.token for row in rows]
-        tokens = upload(known, np.int64, device)
-        if len(unknown) == len(logits):
-            tokens = _choose(logits, [row.sequence for row in unknown])
-        elif unknown:
-            indices = upload([row.index for row in unknown], np.int64, device)
-            tokens[indices] = _choose(logits[indices], [row.sequence for row in unknown])
-        results = [tokens.float()]  # exact, as no vocabulary has 2**24 tokens
-        if scored:
-            most = min(logits.shape[1], max(row.top_logprobs or 0 for row in scored))
-            own = logprobs.gather(1, tokens[scored_indices, None].clamp(min=0))
-            best = logprobs.topk(most)
-            results.append(torch.cat([own, best.values, best.indices.float()], 1).flatten())
-        numbers = torch.cat(results).cpu().numpy()
-        for row in unknown:
-            token = int(numbers[row.index])
-            row.token = None if token == _NO_TOKEN else token
-        if scored:
-            table = numbers[len(rows) :].reshape(len(scored), -1).tolist()
-            for row, (logprob, *rest) in zip(scored, table, strict=True):
-                pairs = zip(map(int, rest[most:]), rest[:most], strict=True)
-                ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
-                row.score = Score(logprob, ranked[: row.top_logprobs])
+    def launch(self, logits: Tensor, rows: SampleRows) -> PendingSamples:
+        self._choose = self._choose or _checked_kernel(self._devices, logits)
+        # If this step fails, the counts are in doubt, and so the next begins with new ones.
+        counts, self._counts = self._counts or TokenCounts(logits.shape[1], logits.device), None
+        pending = _launch(logits, rows, counts, self._choose)
+        self._counts = counts
+        return pending
+
+    def rehearse(self, logits: Tensor) -> None:
+        """Sample in the way that takes the most memory, and then give that back."""
+        job = Job([0], SamplingParams(top_p=0.5, repetition_penalty=2))
+        sequences = [Sequence(job, 2) for _ in range(len(logits))]
+        self.sample(logits, SampleRows(sequences, scored=dict.fromkeys(range(len(logits)), 1)))
+        self._counts = None
 
 
-def _choose(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    _penalize(logits, sequences)
-    top, tokens = logits.max(1)
-    draws = [next_draw(sequence) for sequence in sequences]
-    if any(draw.temperature for draw in draws):
-        # Sums over a vocabulary need float64, which MPS lacks.
-        precise = np.float32 if logits.device.type == "mps" else np.float64
-        settings = upload(np.transpose(draws), precise, logits.device)
-        temperature, top_k, top_p, min_p, uniform = settings
-        scale = (1 / temperature.clamp(min=1e-5)).float()
-        weights = ((logits - top[:, None]) * scale[:, None]).exp()  # the largest is 1
-        floor = min_p.float()
-        if any(draw.top_k or draw.top_p < 1 for draw in draws):
-            floor = floor.maximum(_floor(weights, top_k, top_p))
-        weights = weights * (weights >= floor[:, None])
-        sums = weights.cumsum(1, dtype=uniform.dtype)
-        # A parallel sum can creep up over weights of 0, and those tokens must never be drawn.
-        passed = (sums > uniform[:, None] * sums[:, -1:]) & (weights > 0)
-        found, drawn = passed.to(torch.uint8).max(1)
-        tokens = torch.where((temperature > 0) & (found > 0), drawn, tokens)
-    return tokens.masked_fill(~top.isfinite(), _NO_TOKEN)
-
-
-def _floor(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The least weight that top_k, then top_p keep. Equal weights stay together."""
-    ranked = weights.sort(1, descending=True).values
-    size = weights.shape[1]
-    count = top_k.masked_fill(top_k == 0, size).clamp(max=size).long()
-    by_count = ranked.gather(1, count[:, None] - 1)
-    sums = (ranked * (ranked >= by_count)).cumsum(1, dtype=top_p.dtype)
-    last = (sums < top_p[:, None] * sums[:, -1:]).sum(1, keepdim=True).clamp(max=size - 1)
-    by_mass = ranked.gather(1, last) * (top_p[:, None] < 1)
-    return by_count.maximum(by_mass)[:, 0]
-
-
-def _penalize(logits: Tensor, sequences: list[Sequence]) -> None:
-    """One operation for each kind of adjustment, whatever the number of sequences."""
-    device = logits.device
+def _launch(
+    logits: Tensor, rows: SampleRows, counts: TokenCounts, choose: Choose
+) -> PendingSamples:
     vocabulary = logits.shape[1]
-    flat = logits.view(-1)
-    by_kind: dict[Adjustment, list[tuple[Any, Any]]] = defaultdict(list)
-    masks = {}
-    for row, sequence in enumerate(sequences):
-        for kind, tokens, amounts in adjustments(sequence):
-            places = row * vocabulary + np.asarray(tokens, np.int64)
-            by_kind[kind].append((places, np.broadcast_to(amounts, len(places))))
-        if sequence.grammar:
-            masks[row] = ~sequence.grammar.allowed(vocabulary)
-    for kind in sorted(by_kind):
-        all_places, all_amounts = map(np.concatenate, zip(*by_kind[kind], strict=True))
-        at = upload(all_places, np.int64, device)
-        amount = upload(all_amounts, np.float32, device)
-        old = flat[at]
-        if kind == Adjustment.REPETITION:
-            flat[at] = torch.where(old > 0, old / amount, old * amount)
-        else:
-            flat[at] = old + amount
-    if masks:
-        rows = upload(list(masks), np.int64, device)
-        forbidden = upload(list(masks.values()), bool, device)
-        logits[rows] = logits[rows].masked_fill(forbidden, -torch.inf)
+    sequences = rows.sequences
+    settings = np.full((len(sequences), COLUMNS), -1, np.float32)
+    settings[:, : draws.COLUMNS] = next_draws(sequences)
+    penalized = [row for row, sequence in enumerate(sequences) if sequence.has_penalties]
+    constrained = [row for row, sequence in enumerate(sequences) if sequence.is_constrained]
+    if rows.known:
+        settings[list(rows.known), KNOWN_TOKEN] = [max(0, token) for token in rows.known.values()]
+        penalized = [row for row in penalized if row not in rows.known]
+        constrained = [row for row in constrained if row not in rows.known]
+    arrays: dict[str, NDArray[Any]] = {"settings": settings.view(np.int32).ravel()}  # a view
+    if penalized:
+        changes = counts.changes([sequences[row] for row in penalized])
+        settings[penalized, COUNTS_ROW] = changes.rows
+        arrays |= {"cleared": changes.cleared_rows, "at": changes.places, "by": changes.amounts}
+    masks = []
+    for row in constrained:
+        if grammar := sequences[row].grammar:
+            settings[row, MASK_ROW] = len(masks)
+            masks.append(grammar.allowed_bits(vocabulary))
+    arrays["masks"] = np.concatenate(masks) if masks else _NOTHING
+    if constrained:
+        arrays["places"], arrays["offsets"] = _offsets(sequences, constrained, vocabulary)
+    if rows.scored:
+        arrays["scored"] = np.array(list(rows.scored))
+    uploaded = dict(zip(arrays, upload_together(list(arrays.values()), logits.device), strict=True))
+
+    if rows.scored:  # before anything changes the logits
+        logprobs = logits.index_select(0, uploaded["scored"]).log_softmax(1)
+    if penalized:
+        counts.apply(uploaded["cleared"], uploaded["at"], uploaded["by"])
+    if constrained:
+        logits.view(-1).index_add_(0, uploaded["places"], uploaded["offsets"].view(torch.float32))
+    on_device = uploaded["settings"].view(torch.float32)
+    tokens = choose(logits, Settings(settings, on_device, counts.counts, uploaded["masks"]))
+    results = tokens
+    if rows.scored:
+        own = logprobs.gather(1, tokens[uploaded["scored"], None].clamp(min=0).long())
+        best = logprobs.topk(min(vocabulary, max(rows.scored.values())))
+        table = torch.cat([own, best.values, best.indices.float()], 1)
+        results = torch.cat([tokens.float(), table.flatten()])  # no vocabulary has 2**24 tokens
+    return PendingSamples(tokens, partial(_read, download(results), rows))
+
+
+def _offsets(sequences: list[Sequence], rows: list[int], vocabulary: int) -> tuple[Any, Any]:
+    """Places in the flattened logits, and the bits of the float32 that each one gets added."""
+    offsets = {
+        row * vocabulary + token: amount
+        for row in rows
+        for token, amount in logit_offsets(sequences[row]).items()
+        if token < vocabulary
+    }
+    amounts = np.array(list(offsets.values()), np.float32)
+    return np.array(list(offsets), np.int32), amounts.view(np.int32)
+
+
+def _read(wait: Callable[[], NDArray[Any]], rows: SampleRows) -> Samples:
+    numbers = wait()
+    count = len(rows.sequences)
+    tokens = numbers[:count].astype(np.int32).tolist()
+    for row, token in rows.known.items():
+        tokens[row] = token
+    scores = {}
+    table = numbers[count:].reshape(len(rows.scored), -1).tolist() if rows.scored else []
+    for (row, listed), (logprob, *rest) in zip(rows.scored.items(), table, strict=True):
+        most = len(rest) // 2
+        pairs = zip(map(int, rest[most:]), rest[:most], strict=True)
+        ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
+        if tokens[row] != NO_TOKEN:
+            scores[row] = Score(logprob, ranked[:listed])
+    return Samples(tokens, scores)
+
+
+def _checked_kernel(devices: Devices, logits: Tensor) -> Choose:
+    if devices.has_triton:
+        with devices.fast_paths.checking("sampler"):
+            from serve_app.kernels.cuda.sampling import choose
+
+            _check(choose, logits.shape[1], logits.device)
+            return choose
+    return reference.choose
+
+
+def _check(choose: Choose, vocabulary: int, device: torch.device) -> None:
+    """Each of the kernel's branches, on logits so uneven that rounding decides no draw."""
+    on_host = np.array(
+        [
+            [0.0, 0, 1.0, 0.00, 0.0, 3.0, 2.0, 1.0, -1, 1, 0],
+            [0.9, 6, 0.9, 0.00, 0.8, 1.0, 0.0, 0.0, -1, -1, 1],
+            [0.7, 0, 0.8, 0.00, 0.7, 1.2, 0.5, 0.0, -1, 0, -1],
+            [1.2, 0, 1.0, 0.02, 0.6, 1.0, 0.0, 0.0, -1, -1, -1],
+        ],
+        np.float32,
+    )
+    random = np.random.default_rng(0)
+    arrays = (
+        4 * random.standard_normal((len(on_host), vocabulary), np.float32),
+        on_host.ravel(),
+        random.integers(0, 4, (2, vocabulary), np.int32),
+        random.integers(-(2**31), 2**31, 2 * ceil_div(vocabulary, 32), np.int32),
+    )
+    logits, *rest = (torch.from_numpy(array).to(device) for array in arrays)
+    settings = Settings(on_host, *rest)
+    want = reference.choose(logits.clone(), settings).tolist()
+    if (got := choose(logits, settings).tolist()) != want:
+        raise ArithmeticError(f"it chose the tokens {got}, and its reference {want}")

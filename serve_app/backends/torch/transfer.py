@@ -1,6 +1,6 @@
 """Between the host and a torch device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,6 +29,20 @@ def upload_together(
     staging = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
     np.concatenate(arrays, out=staging.numpy())
     return staging.to(device, non_blocking=device.type == "cuda").split_with_sizes(sizes)
+
+
+def download(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+    """Start a copy to the host. What it returns waits for that, and for nothing launched later."""
+    if not tensor.is_cuda:
+        return lambda: tensor.cpu().numpy()
+    on_host = tensor.to("cpu", non_blocking=True)  # into pinned memory
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> NDArray[Any]:
+        copied.synchronize()
+        return on_host.numpy()
+
+    return wait
 
 
 def upload_adapter_rows(batch: Batch, device: torch.device) -> dict[int, torch.Tensor]:

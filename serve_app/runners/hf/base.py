@@ -43,7 +43,8 @@ class TransformersRunner(BaseRunner):
         super().__init__(context)
         transformers.utils.logging.disable_progress_bar()
         self.devices = devices.open_devices(context.config)
-        self.sampler: Sampler = CpuSampler(context.team) if self.device == "cpu" else TorchSampler()
+        on_cpu = self.device == "cpu"
+        self.sampler: Sampler = CpuSampler(context.team) if on_cpu else TorchSampler(self.devices)
         folder = context.checkpoint.path
         try:
             self.config = self.load_config(folder)

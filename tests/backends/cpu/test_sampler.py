@@ -4,7 +4,8 @@ import torch
 import transformers
 
 from serve_app.backends.cpu.sampler import CpuSampler, penalize, score
-from serve_app.engine.sampling import uniform
+from serve_app.engine.draws import uniform
+from serve_app.engine.sampling import NO_TOKEN
 from serve_app.engine.sequence import Sequence
 from tests.support.models import job
 
@@ -57,7 +58,7 @@ def test_hopeless_logits_spoil_only_their_own_row(temperature, team):
     logits = np.full((4, 40), -np.inf, np.float32)
     logits[0, :2], logits[2, 39], logits[3, 5] = (np.nan, 1), 0, np.inf
     sequences = [sequence(temperature=temperature)] * 4
-    assert CpuSampler(team).choose(logits, sequences) == [None, None, 39, None]
+    assert CpuSampler(team).choose(logits, sequences) == [NO_TOKEN, NO_TOKEN, 39, NO_TOKEN]
 
 
 def test_repetition_penalty_matches_transformers():
