@@ -17,6 +17,7 @@ from serve_app.engine.block_pool import BlockPool
 from serve_app.engine.runner import Runner
 from serve_app.engine.schedule import Schedule
 from serve_app.engine.sequence import Sequence
+from serve_app.engine.shares import next_claim, of_least_served
 from serve_app.engine.states import StatePool
 from serve_app.engine.tables import SequenceTables
 from serve_app.engine.windows import WindowPool
@@ -67,6 +68,8 @@ class Scheduler:
             return self._schedule_whole(budget)
         if self._short_context:
             self._restart_outgrown(self._short_context)
+        if self.waiting:
+            self._share_fairly()
         decoding, begun = self._ready_to_go_on()
         del decoding[budget:]
         prompts = self._ready_prompts(begun)
@@ -157,6 +160,16 @@ class Scheduler:
                 self.preempt(sequence)
                 sequence.switch_to_long_rope()
 
+    def _share_fairly(self) -> None:
+        """The newest sequences of the tenant with the most give way to a tenant that has fewer."""
+        free_slots = self.max_batch - len(self.running)
+        free_blocks = self.pool.count - self.pool.held
+        claim = next_claim(self.waiting, self.running, free_slots, free_blocks, self.block_size)
+        if claim and not self._admit(claim.sequence):
+            for victim in claim.victims:
+                self.preempt(victim)
+            self._admit(claim.sequence)  # now, since the victims are older and would come first
+
     def _schedule_whole(self, budget: int) -> Schedule:
         """The oldest prompt, however long it is; and then the shortest, within the budget."""
         prompts = sorted(self.running + self.waiting, key=_BY_ARRIVAL)
@@ -208,7 +221,7 @@ class Scheduler:
         counts: dict[Sequence, int] = {}
         while prompts and budget > 0:
             is_first_turn = not counts
-            sequence = prompts[0] if is_first_turn else _next_in_turn(prompts)
+            sequence = prompts[0] if is_first_turn else _next_in_turn(prompts, self.running)
             if not sequence.blocks and not self._admit(sequence):
                 prompts = [other for other in prompts if other.blocks]
                 continue
@@ -318,8 +331,9 @@ def _is_long(sequence: Sequence) -> bool:
     return len(sequence.tokens) - sequence.num_prefix_tokens > _LONG_PROMPT
 
 
-def _next_in_turn(prompts: list[Sequence]) -> Sequence:
-    """The oldest, except that a prompt overtakes one with twice as much left."""
+def _next_in_turn(prompts: list[Sequence], running: list[Sequence]) -> Sequence:
+    """The least served tenant's oldest; but a prompt overtakes one with twice as much left."""
+    prompts = of_least_served(prompts, running)
     chosen = prompts[0]
     for sequence in prompts:
         if 2 * sequence.num_pending_tokens <= chosen.num_pending_tokens:
