@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from serve_app.backends.torch import devices
+from serve_app.backends.torch import devices, graphs, work_list
 from tests.gpu.hardware import HAS_CUDA, CpuAsGpus
 
 
@@ -14,9 +14,12 @@ def use_gpus(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _a_gpu(use_gpus):
+def _a_gpu(use_gpus, monkeypatch):
     if not HAS_CUDA:
         use_gpus(CpuAsGpus())
+        # The interpreter runs programs one by one.
+        monkeypatch.setattr(graphs, "_SIZES", (4, 48))
+        monkeypatch.setattr(work_list, "_ENOUGH_PROGRAMS", 4)
     yield
     if HAS_CUDA:
         gc.collect()

@@ -7,6 +7,7 @@ from serve_app.planning.gpu_memory import GIB
 
 HAS_CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_CUDA else torch.device("cpu")
+HAS_FLOAT8 = not HAS_CUDA or torch.cuda.get_device_capability() >= (8, 9)
 # The interpreter has no arithmetic in bfloat16.
 HALF = torch.bfloat16 if HAS_CUDA and torch.cuda.get_device_capability()[0] >= 8 else torch.float16
 DTYPES = list(dict.fromkeys([torch.float32, torch.float16, HALF]))
@@ -36,5 +37,5 @@ class CpuAsGpus(Devices):
             work()
         return [self.WEIGHTS + self.ACTIVATIONS] * len(self.all)
 
-    def capture(self, work):
+    def capture(self, work, device):
         return work

@@ -15,7 +15,7 @@ from benchmarks import gpu as benchmark
 from benchmarks.random_models import gpu_engine, random_model, save_model
 from serve_app.backends.torch.checks import probe_chunk, use_gptq_kernel
 from serve_app.backends.torch.devices import CudaGpus
-from serve_app.backends.torch.graphs import DecodeBuffers, DecodeGraphs, bucket_sizes
+from serve_app.backends.torch.graphs import StepGraphs
 from serve_app.backends.torch.weights import buffer_bytes
 from serve_app.engine.batch import Batch, Chunk
 from serve_app.errors import SetupError
@@ -33,12 +33,6 @@ GPUS = CudaGpus if HAS_CUDA else CpuAsGpus
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA GPU")
 
 
-@pytest.fixture(autouse=True)
-def _few_programs(monkeypatch):
-    if not HAS_CUDA:  # the interpreter runs them one by one
-        monkeypatch.setattr(cuda.attention, "_ENOUGH_PROGRAMS", 1)
-
-
 @pytest.fixture
 def tiny(tmp_path):
     """A float32 model of one layer, saved in `tmp_path`."""
@@ -52,13 +46,13 @@ def tiny(tmp_path):
 @pytest.fixture
 def replays(monkeypatch):
     """The number of rows in each step that ran as a graph."""
-    rows, run_graph = [], DecodeGraphs.run
+    rows, run_graph = [], StepGraphs.run
 
     def counting(graphs, batch):
         rows.append(len(batch.tokens))
         return run_graph(graphs, batch)
 
-    monkeypatch.setattr(DecodeGraphs, "run", counting)
+    monkeypatch.setattr(StepGraphs, "run", counting)
     return rows
 
 
@@ -284,22 +278,6 @@ def test_graphs_that_ignore_their_inputs_are_not_used(tiny, tmp_path, monkeypatc
     engine = gpu_engine(tmp_path, max_batch=1, kv_cache_gb=0.01)
     assert benchmark.fast_paths(engine.runner) == ["attention"]
     assert "in place of CUDA graphs: ArithmeticError" in caplog.text
-
-
-def test_static_buffers_stay_in_place_and_pad_into_the_spare_block():
-    buffers = DecodeBuffers(4, 64, 9, DEVICE)
-    tokens, wanted, layout = buffers.inputs(4)  # what a graph holds on to
-    assert layout.slots.tolist() == [9 * 16] * 4
-    job = Job([0], SamplingParams())
-    buffers.fill(Batch.pack([Chunk([7], 40, [1, 2, 3], 1, job)] * 4), 4)
-    buffers.fill(Batch.pack([Chunk([5], 17, [6, 4], 1, job), Chunk([8], 3, [2], 1, job)]), 4)
-    assert tokens.tolist() == [5, 8, 0, 0]
-    assert layout.positions.tolist() == [17, 3, 0, 0]
-    assert layout.slots.tolist() == [4 * 16 + 1, 2 * 16 + 3, 9 * 16, 9 * 16]
-    assert layout.tables[:, 0].tolist() == [6, 2, 9, 9]
-    assert layout.tables[0, 1] == 4
-    assert layout.runs.tolist() == [[row, 1] for row in wanted.tolist()]
-    assert [bucket_sizes(n) for n in (1, 40)] == [[1], [1, 2, 4, 8, 16, 32, 40]]
 
 
 class HostReads(TorchFunctionMode):

@@ -5,16 +5,12 @@ import re
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from benchmarks.random_models import GROUP, random_model, save_model
 from serve_app.assemble import open_model
-from serve_app.backends.torch.cache import PagedAttention, TorchCache, lay_out
-from serve_app.backends.torch.checks import probe_chunk
-from serve_app.backends.torch.ops import TorchOps
+from serve_app.backends.torch.cache import TorchCache
 from serve_app.backends.torch.weights import TorchWeights, buffer_bytes
 from serve_app.description import describe_model
-from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import NO_WINDOW, AttentionShape, CacheSpec
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError
@@ -124,43 +120,6 @@ def test_a_cache_takes_what_is_left_of_its_own_share(bigcode):
         count_blocks([usage], 30, 3)
     with pytest.raises(SetupError, match="no room for a KV cache"):
         count_blocks([usage._replace(activations=12 * GIB)], None, 3)
-
-
-def test_each_layer_attends_on_its_own_device():
-    spec = CacheSpec.paged([(AttentionShape(2, 2, 8), NO_WINDOW)] * 2)
-    devices = [torch.device("cpu"), torch.device("meta")]
-    cache = TorchCache(spec, devices, torch.float32)
-    cache.resize(1)
-    paged = PagedAttention(cache, lay_out(Batch.pack([probe_chunk([1, 2])]), spec, devices[0]))
-    for layer, device in enumerate(devices):
-        result = paged.attend(layer, *torch.ones(3, 2, 2, 8, device=device), 1.0, 16)
-        assert result.device == paged.layout.tables.device == device
-
-
-def test_a_familys_values_follow_its_layers_to_their_device_and_come_back(tmp_path):
-    class Crossing(TorchFunctionMode):
-        """A meta tensor has no values to copy back, so it comes back as zeros."""
-
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.Tensor.to and args[0].is_meta and args[1] == torch.device("cpu"):
-                return torch.zeros(args[0].shape)
-            return function(*args, **kwargs or {})
-
-    save_model(random_model("llama-tiny", torch.float32, "cpu", num_hidden_layers=4), tmp_path)
-    description = describe_model(EngineConfig(str(tmp_path), device="cuda", gpu_share=2))
-    family = family_for(description.config_json)
-    graph, devices = Graph(family), CpuAsGpus(2, ["cpu", "meta"])
-    weights = TorchWeights(graph, open_model(description), devices, torch.float32)
-    assert [device.type for device in weights.layer_devices] == ["cpu"] * 2 + ["meta"] * 2
-    cache = TorchCache(graph.cache_spec, weights.layer_devices, torch.float32)
-    cache.resize(1)
-    layout = lay_out(Batch.pack([probe_chunk([1, 2])]), cache.spec, devices.all[0])
-    ops = TorchOps(
-        weights, torch.tensor([1, 2]), torch.tensor([1]), PagedAttention(cache, layout), {}
-    )
-    with Crossing():
-        logits = family.logits(ops, family.forward(ops))
-    assert (logits.shape, logits.device.type) == ((1, 331), "cpu")
 
 
 def test_inputs_follow_the_layers_to_their_device_and_the_result_comes_back():

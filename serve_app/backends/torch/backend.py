@@ -1,22 +1,20 @@
 """A family on torch."""
 
-from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from serve_app.backends.context import LoadContext
 from serve_app.backends.reading import checked_adapters
 from serve_app.backends.torch import devices
-from serve_app.backends.torch.cache import PagedAttention, TorchCache
+from serve_app.backends.torch.cache import TorchCache
 from serve_app.backends.torch.checks import use_gptq_kernel
 from serve_app.backends.torch.executor import Executor
-from serve_app.backends.torch.ops import TorchOps
 from serve_app.backends.torch.sampler import TorchSampler
 from serve_app.backends.torch.shard_reading import open_shard, shard_context
 from serve_app.backends.torch.sharding import Shard
+from serve_app.backends.torch.stages import family_forward
 from serve_app.backends.torch.transfer import raising_memory_error
 from serve_app.backends.torch.weights import TorchWeights
 from serve_app.engine.batch import Batch
@@ -33,7 +31,6 @@ class TorchBackend:
     def __init__(self, family: Family, context: LoadContext) -> None:
         graph = Graph(family, context.generates)
         self._generates = context.generates
-        self._family = family
         self.devices = devices.open_devices(context.config)
         self.fast_paths = self.devices.fast_paths
         self.lost: Future[BaseException] = Future()  # set when another rank has gone
@@ -51,8 +48,9 @@ class TorchBackend:
             use_gptq_kernel(self.weights.modules)
         self.sampler = TorchSampler(self.devices)
         cache = self._make_cache(graph, dtype)
-        self.executor = Executor(self._run_family, cache, self.devices)
-        self.executor.prepare(context, is_static=not self.weights.experts and not cache.states)
+        forward = family_forward(graph, self.weights, cache)
+        self.executor = Executor(forward, cache, self.devices, context)
+        self.executor.prepare()
         self.cache_spec = cache.spec
         self.block_count = cache.block_count
 
@@ -65,24 +63,14 @@ class TorchBackend:
     @torch.inference_mode()
     @raising_memory_error()
     def set_adapters(self, context: LoadContext) -> None:
-        """The CUDA graphs stay valid, since a step with an adapter replays none."""
         if self._shard:
             context = shard_context(context, self._shard)
         self.weights.set_adapters(checked_adapters(context, self._graph))
+        self.executor.adapters_changed(bool(context.adapters))
 
     def _make_cache(self, graph: Graph, dtype: torch.dtype) -> TorchCache:
         spec = graph.cache_spec
         places = self.weights.op_devices
         cache_devices = [places[op] for op in graph.ops(Attention)][: spec.layer_count]
-        return TorchCache(spec, cache_devices, dtype, [places[op] for op in graph.ops(GatedDelta)])
-
-    def _run_family(
-        self,
-        tokens: Tensor,
-        logit_rows: Tensor,
-        paged: PagedAttention,
-        adapter_rows: Mapping[int, Tensor],
-    ) -> Tensor:
-        ops = TorchOps(self.weights, tokens, logit_rows, paged, adapter_rows)
-        hidden = self._family.forward(ops)
-        return self._family.logits(ops, hidden) if self._generates else hidden[logit_rows]
+        state_devices = [places[op] for op in graph.ops(GatedDelta)]
+        return TorchCache(spec, cache_devices, dtype, state_devices)

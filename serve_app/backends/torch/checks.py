@@ -3,26 +3,25 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from serve_app.backends.torch.cache import TorchCache, lay_out
 from serve_app.backends.torch.linear import QuantizedLinear
-from serve_app.engine.batch import Batch, Chunk
+from serve_app.engine.batch import Chunk
 from serve_app.errors import first_line
 from serve_app.kernels import reference
-from serve_app.kernels.reference import Layout
 from serve_app.types import Job, SamplingParams
 
 logger = logging.getLogger(__name__)
 
 PROBE_BLOCKS = 2  # a cache of this many is enough for the checks that run the model
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_TOLERANCES = {
+    torch.float32: 1e-3,
+    torch.float16: 5e-3,
+    torch.bfloat16: 3e-2,
+    torch.float8_e4m3fn: 0.13,  # each number may be rounded the other way
+}
 
 
 @contextmanager
@@ -35,12 +34,20 @@ def or_the_reference(what: str) -> Iterator[None]:
 
 
 def require_match(got: Tensor, want: Tensor) -> None:
-    """Row by row, so that one wrong token cannot hide among many."""
+    require_no([mismatch(got, want)])
+
+
+def mismatch(got: Tensor, want: Tensor) -> float:
+    """The worst row's relative error, or 0 if rounding explains it. One row cannot hide in many."""
     tolerance = _TOLERANCES[want.dtype]
     got = got.flatten(1).float()
     want = want.flatten(1).float()
     error = float(((got - want).norm(dim=1) / (want.norm(dim=1) + 1e-20)).max())
-    if not error <= tolerance:
+    return 0.0 if error <= tolerance else error
+
+
+def require_no(mismatches: Sequence[float]) -> None:
+    if error := next(filter(None, mismatches), None):
         raise ArithmeticError(f"it differs from the reference by {error:.2g}")
 
 
@@ -51,49 +58,6 @@ def noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def probe_chunk(tokens: Sequence[int], start: int = 0, block: int = 0) -> Chunk:
     return Chunk(tokens, start, [block], len(tokens), Job(tokens, SamplingParams()))
-
-
-class CheckedAttention:
-    """Attention kernels that are compared with the reference at every call."""
-
-    def __init__(self, kernels: ModuleType) -> None:
-        self._kernels = kernels
-
-    def write_kv(self, cache: Tensor, key: Tensor, value: Tensor, layout: Layout) -> None:
-        want = cache.clone()
-        reference.write_kv(want, key, value, layout)
-        self._kernels.write_kv(cache, key, value, layout)
-        require_match(cache.flatten(0, 2), want.flatten(0, 2))
-
-    def attend(self, *arguments: Any) -> Tensor:
-        got: Tensor = self._kernels.attend(*arguments)
-        require_match(got, reference.attend(*arguments))
-        return got
-
-
-def check_attention_kernels(kernels: ModuleType, cache: TorchCache) -> None:
-    """On noise of the model's shapes, in a decode step and in one with a prompt."""
-    checked = CheckedAttention(kernels)
-    own_windows = [group.window for group in cache.spec.groups]
-    windows = {min(window, 40) for window in own_windows} | {max(own_windows)}
-    far = replace(probe_chunk([0], 100), blocks=[5, 0, 7, 2, 9, 4, 1])
-    prefill = replace(probe_chunk([0] * 21, 10), blocks=[8, 3])
-    for device, (heads, kv_heads, head_dim) in set(
-        zip(cache.devices, cache.spec.shapes, strict=True)
-    ):
-        random = partial(noise, dtype=cache.dtype, device=device)
-        for chunks in ([far, probe_chunk([0], 0, 6)], [far, prefill]):
-            layout = lay_out(Batch.pack(chunks), cache.spec, device)
-            rows = len(layout.positions)
-            query = random(rows, heads, head_dim)
-            key, value = random(2, rows, kv_heads, head_dim)
-            blocks = random(2, 10, cache.spec.block_size, kv_heads, head_dim)
-            checked.write_kv(blocks, key, value, layout)
-            for window in windows:
-                checked.attend(query, blocks, layout, head_dim**-0.5, window)
-            if cache.spec.images:  # as if the prompt's first tokens were those of a picture
-                ends = (layout.positions + 1).clamp(min=20 if prefill in chunks else 0)
-                checked.attend(query, blocks, layout._replace(ends=ends), 0.1, min(windows))
 
 
 @torch.inference_mode()

@@ -4,34 +4,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serve_app.backends.parameters import DeltaWeights
-from serve_app.kernels.reference import StateGroup
-from serve_app.models.ops import GatedDelta
+from serve_app.kernels.layout import Layout
+from serve_app.kernels.reference import DELTA_EPSILON, DeltaRule
 
 _BLOCK = 64  # tokens that are solved together
-_EPSILON = 1e-6  # of the queries' and keys' lengths
 
 
 def gated_delta(
     x: Tensor,  # [tokens, channels]
     rates: Tensor,  # [tokens, 2 * value heads]
-    op: GatedDelta,
-    weights: DeltaWeights[Tensor],
+    rule: DeltaRule,
     states: Tensor,  # [slots, state size]
-    groups: list[StateGroup],
+    layout: Layout,
 ) -> Tensor:
     """[tokens, value heads, value_dim], before the norm."""
+    taps, channels = rule.convolution.shape
+    heads = len(rule.rates)
     strengths, steps = rates.float().chunk(2, 1)
     strengths = strengths.sigmoid()
-    log_decays = weights.rates * functional.softplus(steps + weights.biases)
-    out = x.new_empty(len(x), op.value_heads, op.value_dim)
-    for group in groups:
-        rows, old, new = (tensor.to(x.device) for tensor in group)
-        matrices, earlier = torch.tensor_split(states[old], [op.key_dim * op.width], 1)
-        inputs = torch.cat([earlier.view(len(rows), op.taps - 1, op.channels), x[rows].float()], 1)
-        convolved = (inputs.unfold(1, op.taps, 1) * weights.convolution.T).sum(-1)
-        query, key, value = _heads(functional.silu(convolved), op)
-        matrices = matrices.view(len(rows), op.value_heads, op.key_dim, op.value_dim)
+    log_decays = rule.rates * functional.softplus(steps + rule.biases)
+    out = x.new_empty(len(x), heads, rule.value_dim)
+    matrix_numbers = heads * rule.key_dim * rule.value_dim
+    for rows, old, new in layout.state_groups:
+        matrices, earlier = torch.tensor_split(states[old], [matrix_numbers], 1)
+        inputs = torch.cat([earlier.view(len(rows), taps - 1, channels), x[rows].float()], 1)
+        convolved = (inputs.unfold(1, taps, 1) * rule.convolution.T).sum(-1)
+        query, key, value = _heads(functional.silu(convolved), rule)
+        matrices = matrices.view(len(rows), heads, rule.key_dim, rule.value_dim)
         operands = query, key, value, strengths[rows][..., None], log_decays[rows][..., None]
         for start in range(0, rows.shape[1], _BLOCK):
             block = [operand[:, start : start + _BLOCK].transpose(1, 2) for operand in operands]
@@ -41,13 +40,13 @@ def gated_delta(
     return out
 
 
-def _heads(channels: Tensor, op: GatedDelta) -> tuple[Tensor, Tensor, Tensor]:
+def _heads(channels: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor]:
     """Each is [sequences, tokens, value heads, width]."""
-    both, value = torch.tensor_split(channels, [op.channels - op.width], -1)
-    both = torch.unflatten(both, -1, (-1, op.key_dim))
-    both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + _EPSILON)
-    query, key = both.repeat_interleave(op.value_heads // op.key_heads, -2).chunk(2, -2)
-    return query * op.key_dim**-0.5, key, torch.unflatten(value, -1, (-1, op.value_dim))
+    both, value = torch.tensor_split(channels, [2 * rule.key_heads * rule.key_dim], -1)
+    both = torch.unflatten(both, -1, (-1, rule.key_dim))
+    both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + DELTA_EPSILON)
+    query, key = both.repeat_interleave(len(rule.rates) // rule.key_heads, -2).chunk(2, -2)
+    return query * rule.key_dim**-0.5, key, torch.unflatten(value, -1, (-1, rule.value_dim))
 
 
 def _solve_block(

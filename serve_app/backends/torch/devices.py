@@ -54,8 +54,8 @@ class Devices:
         """The most bytes that each device holds during `work`."""
         raise NotImplementedError
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
-        """Record `work` as a graph, and return what replays it."""
+    def capture(self, work: Callable[[], object], device: torch.device) -> Callable[[], object]:
+        """Record `work`, which runs on that one device, as a graph, and return what replays it."""
         raise NotImplementedError
 
 
@@ -103,7 +103,7 @@ class CudaGpus(Devices):
         self.has_float8 = all((card.major, card.minor) >= (8, 9) for card in cards)
         for device, limit, total in zip(self.all, self.limits, self.totals, strict=True):
             torch.cuda.set_per_process_memory_fraction(limit / total, device)
-        self._recorder: tuple[Any, Any] | None = None
+        self._recorders: dict[torch.device, tuple[Any, Any]] = {}
 
     def held(self) -> list[int]:
         torch.cuda.empty_cache()
@@ -116,22 +116,23 @@ class CudaGpus(Devices):
         work()
         return [torch.cuda.max_memory_reserved(device) for device in self.all]
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+    def capture(self, work: Callable[[], object], device: torch.device) -> Callable[[], object]:
         cuda: Any = torch.cuda
         # Graphs can share memory, since they take turns and leave their results outside the pool.
-        self._recorder = self._recorder or (cuda.Stream(), cuda.graph_pool_handle())
-        stream, pool = self._recorder
+        if device not in self._recorders:
+            self._recorders[device] = cuda.Stream(device), cuda.graph_pool_handle()
+        stream, pool = self._recorders[device]
         graph = cuda.CUDAGraph()
-        cuda.synchronize()
-        with cuda.stream(stream):
+        cuda.synchronize(device)
+        with cuda.device(device), cuda.stream(stream):
             work()  # compiles kernels and makes cuBLAS's workspace, which a capture must not
             # A capture that fails half-way is hard to recover from, so look for the usual cause.
             with forbidding_waits():
                 work()
             with cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 work()
-        cuda.synchronize()
-        replay: Callable[[], object] = graph.replay
+        cuda.synchronize(device)
+        replay: Callable[[], object] = graph.replay  # on the current stream of the graph's device
         return replay
 
 

@@ -1,137 +1,146 @@
 """Running a model's steps on torch devices, and getting ready for them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
+from dataclasses import replace
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from serve_app.arithmetic import ceil_div
 from serve_app.backends.context import LoadContext
-from serve_app.backends.torch.cache import PagedAttention, TorchCache, lay_out
-from serve_app.backends.torch.checks import (
-    PROBE_BLOCKS,
-    CheckedAttention,
-    check_attention_kernels,
-    or_the_reference,
-    probe_chunk,
-    require_match,
-)
+from serve_app.backends.torch.cache import TorchCache
+from serve_app.backends.torch.checks import PROBE_BLOCKS
 from serve_app.backends.torch.devices import Devices
-from serve_app.backends.torch.graphs import DecodeBuffers, DecodeGraphs, bucket_sizes
-from serve_app.backends.torch.sampler import TorchSampler
-from serve_app.backends.torch.transfer import upload, upload_adapter_rows
-from serve_app.engine.batch import Batch, Chunk
-from serve_app.kernels import reference
-from serve_app.kernels.reference import Layout
-from serve_app.planning.gpu_memory import MemoryUse, count_blocks
-from serve_app.types import Job, SamplingParams
+from serve_app.backends.torch.graphs import StepGraphs, bucket_sizes
+from serve_app.backends.torch.inputs import StepInputs
+from serve_app.backends.torch.kernel_checks import use_triton_kernels
+from serve_app.backends.torch.layout import StepFormat, lay_out
+from serve_app.backends.torch.sizing import measure_block_count
+from serve_app.backends.torch.stages import Forward, run_stages
+from serve_app.engine.batch import Batch
+from serve_app.engine.cache_spec import CacheSpec
+from serve_app.errors import SetupError
 
-# From tokens, the rows that need logits, their attention, and each adapter's rows, to logits.
-Forward = Callable[[Tensor, Tensor, PagedAttention, Mapping[int, Tensor]], Tensor]
+_READ_THE_HOST = "attention", "linear_attention"  # their references, which no graph can hold
 
 
 class Executor:
     """Runs a forward pass on batches, by the fastest way that has passed its checks.
 
-    It starts on the reference attention, with a cache that is just enough for probing.
+    It starts on the references, with a cache that is just enough for probing.
     """
 
-    def __init__(self, forward: Forward, cache: TorchCache, devices: Devices) -> None:
+    def __init__(
+        self, forward: Forward, cache: TorchCache, devices: Devices, context: LoadContext
+    ) -> None:
         self.cache = cache
-        self.graphs: DecodeGraphs | None = None
+        self.devices = devices
+        self.graphs: StepGraphs | None = None
         self._forward = forward
-        self._devices = devices
-        self._home = devices.all[0]
-        cache.resize(PROBE_BLOCKS)
+        self._context = context
+        self._max_rows = context.max_rows(cache.spec)
+        # A job that is pooled may bring many texts.
+        self._max_sequences = context.config.max_batch if context.generates else self._max_rows
+        states = PROBE_BLOCKS if cache.spec.state_layers else 0
+        self._resize(replace(cache.spec, state_slots=states), PROBE_BLOCKS)
 
     def forward(self, batch: Batch) -> Tensor:
+        """float32, and valid until the next call. The host does not wait for it."""
         if self.graphs and self.graphs.can_run(batch):
             return self.graphs.run(batch)
-        tokens = upload(batch.tokens, np.int64, self._home)
-        logit_rows = upload(batch.logit_rows, np.int64, self._home)
-        paged = PagedAttention(self.cache, lay_out(batch, self.cache.spec, self._home))
-        adapter_rows = upload_adapter_rows(batch, self._home)
-        return self._forward(tokens, logit_rows, paged, adapter_rows).float().contiguous()
+        return self._run_eagerly(batch, self._mostly_decodes(len(batch.tokens)))
 
-    def prepare(self, context: LoadContext, is_static: bool = True) -> None:
-        """Take the fast paths that work here, and give the cache what memory they leave.
-
-        A forward pass that depends on values on the host is not `is_static`, and has no graphs.
-        """
-        if self._devices.has_triton:
-            self.cache.kernels = self._attention_kernels(context.card.vocabulary)
+    def prepare(self) -> None:
+        """Take the fast paths that work here, and give the cache what memory they leave."""
         cache = self.cache
-        cache.spec, blocks = context.divide_cache(
-            cache.spec, self._count_blocks(context), cache.blocks_per_state, cache.layer_bytes
+        context = self._context
+        if context.config.kv_cache_dtype == "fp8":
+            cache.dtype = torch.float8_e4m3fn
+            cache.resize(cache.block_count)
+        if self.devices.has_triton:
+            with self.devices.ranks.alone():
+                use_triton_kernels(
+                    self._forward, self._run_eagerly, cache, self.devices, context.card.vocabulary
+                )
+            self._require_attention()
+        blocks = measure_block_count(self.forward, cache, self.devices, context)
+        blocks = self.devices.ranks.least(blocks)
+        self._resize(
+            *context.divide_cache(cache.spec, blocks, cache.blocks_per_state, cache.layer_bytes)
         )
-        cache.resize(blocks)
-        # The reference reads lengths on the host, and a graph is captured on one device.
-        can_capture = self.cache.kernels is not reference and len(self._devices.all) == 1
-        if can_capture and context.generates and is_static and not cache.spec.window:
-            with or_the_reference("CUDA graphs"):
-                self.graphs = self._checked_graphs(context)
+        if self.devices.has_triton:
+            self._capture_graphs()
+            self.adapters_changed(bool(context.adapters))
 
-    def _run_chunks(self, chunks: Sequence[Chunk]) -> Tensor:
-        return self.forward(Batch.pack(chunks))
+    def adapters_changed(self, has_adapters: bool) -> None:
+        """Graphs hold the addresses of adapters' weights, and so are captured again."""
+        if not self.graphs or not self._forward.is_native:
+            return
+        self.graphs.drop_adapters()
+        self.devices.fast_paths.pop("adapter_graphs", None)
+        if has_adapters:
+            with self.devices.fast_paths.checking("adapter_graphs"):
+                self.graphs.capture_adapters()
+                self.graphs.check_adapters(self._context.card.vocabulary)
+            if not self._is_on_everywhere("adapter_graphs"):
+                self.graphs.drop_adapters()
 
-    def _attention_kernels(self, vocabulary: int) -> ModuleType:
-        with or_the_reference("the attention kernels"):
-            from serve_app.kernels import cuda
+    def _run_eagerly(self, batch: Batch, mostly_decodes: bool) -> Tensor:
+        layouts = {
+            device: lay_out(batch, self.cache.spec, inputs, mostly_decodes)
+            for device, inputs in self._inputs.items()
+        }
+        [result] = run_stages([*self._forward.layers, self._forward.head], layouts)
+        return result.float().contiguous()
 
-            check_attention_kernels(cuda, self.cache)
-            # The model's own tensors have other strides, and so get other compiled code.
-            self.cache.kernels = CheckedAttention(cuda)
-            tokens = list(range(vocabulary // 4, vocabulary // 4 + 7))
-            self._run_chunks([probe_chunk(tokens, 0, 0), probe_chunk(tokens[::-1], 0, 1)])
-            self._run_chunks([probe_chunk(tokens[:1], len(tokens), 0)])
-            return cuda
-        return reference
+    def _mostly_decodes(self, tokens: int) -> bool:
+        return self._context.generates and tokens <= 2 * self._context.config.max_batch
 
-    def _count_blocks(self, context: LoadContext) -> int:
-        config = context.config
-        context_blocks = context.context_blocks(self.cache.spec, self.cache.blocks_per_state)
-        if config.device == "cpu":
-            return context.host_block_count(self.cache.block_bytes.total(), context_blocks)
-        weights = self._devices.held()
-        peaks = self._devices.peak(lambda: self._run_largest_step(context))
-        measured = zip(self._devices.all, self._devices.limits, weights, peaks, strict=True)
-        uses = [
-            MemoryUse(limit, held, max(0, peak - held), self.cache.block_bytes[device])
-            for device, limit, held, peak in measured
+    def _resize(self, spec: CacheSpec, block_count: int) -> None:
+        self.cache.spec = spec
+        self.cache.resize(block_count)
+        max_context = self._context.card.max_context
+        # The step that measures memory has prompts beside a full batch.
+        sequences = self._max_sequences + ceil_div(self._max_rows, max_context)
+        tokens = max(self._max_rows, max_context, *bucket_sizes(self._max_rows))
+        capacity = StepFormat(spec, tokens, sequences, mostly_decodes=True).length
+        sizes = capacity, sequences, spec.blocks_for(max_context), bool(spec.window)
+        used = {stage.device for stage in self._forward.layers} | {*self.cache.devices}
+        self._inputs = {
+            device: StepInputs(device, *sizes, self.devices.ranks)
+            for device in self.devices.all
+            if device in used
+        }
+
+    def _require_attention(self) -> None:
+        if self._is_on_everywhere("attention") or self._context.config.allow_slow_attention:
+            return
+        reason = self.devices.fast_paths["attention"].removeprefix("off: ")
+        raise SetupError(
+            f"its attention kernel failed its check ({reason}); "
+            "set 'allow_slow_attention: true' to serve it many times more slowly"
+        )
+
+    def _capture_graphs(self) -> None:
+        fast_paths = self.devices.fast_paths
+        for name in _READ_THE_HOST:
+            if name in fast_paths and not self._is_on_everywhere(name):
+                return fast_paths.turn_off("graphs", f"they need the {name} kernel")
+        if self._inputs.keys() - {stage.device for stage in self._forward.layers}:
+            return fast_paths.turn_off("graphs", "transformers' model spans several GPUs")
+        formats = [
+            StepFormat(self.cache.spec, size, self._max_sequences, self._mostly_decodes(size))
+            for size in bucket_sizes(self._max_rows)
         ]
-        count = count_blocks(uses, config.kv_cache_gb, PROBE_BLOCKS + 1) - 1  # but the spare one
-        self._devices.held()  # hands the step's memory back, so that the cache can be in one piece
-        if config.device == "mps" and not config.kv_cache_gb:
-            # A Mac's GPU takes main memory, which other programs need too.
-            modest = context.host_block_count(self.cache.block_bytes.total(), context_blocks)
-            return min(count, modest)
-        return count
+        max_batch = self._context.config.max_batch
+        with fast_paths.checking("graphs"):
+            graphs = StepGraphs(self._forward, formats, self._inputs, max_batch, self.devices)
+            graphs.check(self._context.card.vocabulary)
+        if self._is_on_everywhere("graphs"):
+            self.graphs = graphs
 
-    def _run_largest_step(self, context: LoadContext) -> None:
-        """Every token that a step may have, and a full batch sampled in the costliest way."""
-        decoding = context.config.max_batch - 1
-        prompt_tokens = context.max_rows(self.cache.spec) - decoding
-        prompt_length = min(context.card.max_context, prompt_tokens)
-        lengths = [1] * decoding + [prompt_length] * (prompt_tokens // prompt_length)
-        job = Job([0], SamplingParams())
-        chunks = [Chunk([0] * n, 0, [0] * self.cache.spec.blocks_for(n), 1, job) for n in lengths]
-        logits = self._run_chunks(chunks)
-        if context.generates:
-            TorchSampler(self._devices).rehearse(logits)
-
-    def _checked_graphs(self, context: LoadContext) -> DecodeGraphs:
-        def run(tokens: Tensor, logit_rows: Tensor, layout: Layout) -> Tensor:
-            paged = PagedAttention(self.cache, layout)
-            return self._forward(tokens.long(), logit_rows.long(), paged, {})
-
-        sizes = bucket_sizes(context.config.max_batch)
-        spare_block = self.cache.block_count
-        buffers = DecodeBuffers(sizes[-1], context.card.max_context, spare_block, self._home)
-        graphs = DecodeGraphs(run, buffers, sizes, self._devices)
-        # Other tokens and positions than at the capture, which shows if any were baked in.
-        token = context.card.vocabulary // 2
-        self._run_chunks([probe_chunk([token - block], 0, block) for block in range(PROBE_BLOCKS)])
-        chunks = [probe_chunk([token + block], 1, block) for block in range(PROBE_BLOCKS)]
-        for size in sizes:
-            require_match(*graphs.both_ways(Batch.pack(chunks[:size]), size))
-        return graphs
+    def _is_on_everywhere(self, name: str) -> bool:
+        """Ranks must take the same path, or their collectives would not match."""
+        fast_paths = self.devices.fast_paths
+        if not self.devices.ranks.all(fast_paths.is_on(name)) and fast_paths.is_on(name):
+            fast_paths.turn_off(name, "it failed on another rank")
+        return fast_paths.is_on(name)

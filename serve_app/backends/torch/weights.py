@@ -29,7 +29,7 @@ from serve_app.backends.torch.placement import layer_of, place_layers
 from serve_app.backends.torch.sharding import vocabulary_part
 from serve_app.errors import SetupError
 from serve_app.models.graph import Graph, Op
-from serve_app.models.ops import Attention, Embedding, Experts, GatedDelta, Linear, Norm
+from serve_app.models.ops import Embedding, Experts, GatedDelta, Linear, Norm
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense, LinearWeight
 from serve_app.weights.formats.slicing import take_outputs
@@ -62,7 +62,6 @@ class TorchWeights:
         # So have an expert's gate and up, which its down follows.
         self.experts = {op: self._load_experts(op) for op in graph.ops(Experts)}
         token_tables = self.embedding, *map(self._load_table, read_other_tables(checkpoint, graph))
-        self.first_table = graph.embedding
         self.tables: dict[Embedding, Tensor] = {
             table: module.weight
             for table, module in zip(graph.token_tables, token_tables, strict=True)
@@ -119,11 +118,6 @@ class TorchWeights:
                 *(torch.from_numpy(w).to(places[op]) for w in read_delta(checkpoint, op))
             )
             for op in graph.ops(GatedDelta)
-        }
-        self.frequencies = {
-            (op.rotary, places[op]): torch.from_numpy(op.rotary.all_frequencies).to(places[op])
-            for op in graph.ops(Attention)
-            if op.rotary
         }
 
     def _load_tables(self, graph: Graph) -> tuple[DenseLinear, nn.Module]:

@@ -9,12 +9,16 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from serve_app.backends.cpu.cache import CpuCache
+from serve_app.backends.torch.cache import TorchCache
+from serve_app.backends.torch.kernels import Kernels
+from serve_app.backends.torch.stages import Layouts
 from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import NO_WINDOW
 from serve_app.errors import UnsupportedError
 from serve_app.kernels.cpu.emit import LANES
 from serve_app.kernels.cpu.paged import paged_attention
 from serve_app.kernels.cpu.team import Team
+from serve_app.kernels.reference import Heads
 
 IMPLEMENTATION = "tokenray"
 # Arguments that change what attention computes, and that ours does not have.
@@ -56,6 +60,25 @@ def _attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+class TorchAttention:
+    """One batch's attention on the torch backend's cache and kernels."""
+
+    def __init__(self, cache: TorchCache, kernels: Kernels, layouts: Layouts) -> None:
+        self._cache = cache
+        self._kernels = kernels
+        self._layouts = layouts
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
+        cache = self._cache
+        blocks = cache.layers[layer]
+        layout = cache.layout_of(layer, self._layouts[cache.devices[layer]])
+        qkv = torch.cat([query, key, value], 1).flatten(1).to(cache.compute_dtype)
+        queries = self._kernels.rotary(qkv, Heads(query.shape[1]), blocks, layout)
+        return self._kernels.attention(queries, blocks, layout, scale, window)
 
 
 class KernelAttention:

@@ -1,6 +1,7 @@
 """The paged runner: a whole batch is one row of tokens for the transformers model."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.cache import CpuCache
-from serve_app.backends.torch.cache import PagedAttention, TorchCache
+from serve_app.backends.torch.cache import TorchCache
 from serve_app.backends.torch.checks import PROBE_BLOCKS
 from serve_app.backends.torch.executor import Executor
+from serve_app.backends.torch.kernels import Kernels
+from serve_app.backends.torch.stages import Forward, Layouts, Stage, no_head
 from serve_app.backends.torch.transfer import raising_memory_error, upload, upload_adapter_rows
 from serve_app.engine.batch import Batch
 from serve_app.errors import SetupError, UnsupportedError, first_line
@@ -21,6 +24,7 @@ from serve_app.runners.hf.attention import (
     BatchAttention,
     ForwardContext,
     KernelAttention,
+    TorchAttention,
 )
 from serve_app.runners.hf.base import TransformersRunner
 
@@ -47,6 +51,7 @@ class PagedRunner(TransformersRunner):
     @torch.inference_mode()
     @raising_memory_error()
     def forward(self, batch: Batch) -> Any:
+        self.adapters.rows = upload_adapter_rows(batch, self.devices.all[0])
         if self.executor:
             return self.executor.forward(batch)
         cpu = torch.device("cpu")
@@ -55,29 +60,19 @@ class PagedRunner(TransformersRunner):
             upload(batch.positions, np.int64, cpu),
             upload(batch.logit_rows, np.int64, cpu),
             KernelAttention(self._cpu_cache, batch, self.context.team),
-            upload_adapter_rows(batch, cpu),
         )
         return np.ascontiguousarray(logits.float().numpy())
 
     def _run_on_gpus(
-        self,
-        tokens: Tensor,
-        logit_rows: Tensor,
-        paged: PagedAttention,
-        adapter_rows: Mapping[int, Tensor],
-    ) -> Tensor:
-        positions = paged.layout.positions.long()
-        return self._run_model(tokens, positions, logit_rows, paged, adapter_rows)
+        self, cache: TorchCache, kernels: Kernels, layouts: Layouts, _: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        layout = layouts[self.devices.all[0]]
+        indices = layout.tokens.long(), layout.positions.long(), layout.logit_rows.long()
+        return [self._run_model(*indices, TorchAttention(cache, kernels, layouts))]
 
     def _run_model(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        logit_rows: Tensor,
-        attention: BatchAttention,
-        adapter_rows: Mapping[int, Tensor],
+        self, tokens: Tensor, positions: Tensor, logit_rows: Tensor, attention: BatchAttention
     ) -> Tensor:
-        self.adapters.rows = adapter_rows
         logits: Tensor = self.model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -88,12 +83,20 @@ class PagedRunner(TransformersRunner):
         # Some models ignore `logits_to_keep`.
         return logits if len(logits) == len(logit_rows) else logits[logit_rows]
 
+    def _make_executor(self, layer_devices: Sequence[torch.device]) -> Executor:
+        cache = TorchCache(self.cache_spec, layer_devices, self.dtype)
+        kernels = Kernels()
+        home = self.devices.all[0]
+        layers = [Stage(home, partial(self._run_on_gpus, cache, kernels))]
+        forward = Forward(layers, no_head(home), kernels, ["attention", "rotary"], is_native=False)
+        return Executor(forward, cache, self.devices, self.context)
+
     def _switch_attention(self) -> None:
         recording = probe.PlainPass(self.model, self.context.card.vocabulary)
         self.model.set_attn_implementation(IMPLEMENTATION)
         survey = probe.AttentionSurvey()
         zero = torch.zeros(1, dtype=torch.int64, device=self.devices.all[0])
-        self._run_model(zero, zero, zero, survey, {})
+        self._run_model(zero, zero, zero, survey)
         self.cache_spec = survey.cache_spec(self.config, self.max_context)
         if self.device == "cpu":
             self._cpu_cache = CpuCache(self.cache_spec, self.context)
@@ -102,10 +105,9 @@ class PagedRunner(TransformersRunner):
             if self.block_count < PROBE_BLOCKS:
                 raise SetupError("kv_cache_gb leaves room for only one block")
         else:
-            cache = TorchCache(self.cache_spec, survey.devices, self.dtype)
-            self.executor = Executor(self._run_on_gpus, cache, self.devices)
+            self.executor = self._make_executor(survey.devices)
         recording.compare(self.forward, tolerance=1e-3 if self.is_exact else 3e-2)
         if self.executor:
-            self.executor.prepare(self.context)
+            self.executor.prepare()
             self.cache_spec = self.executor.cache.spec
             self.block_count = self.executor.cache.block_count
