@@ -1,34 +1,47 @@
-"""Decode speed on one CUDA GPU, beside transformers: `python -m benchmarks.gpu`.
+"""Speed on one CUDA GPU, beside transformers, as JSON: `python -m benchmarks.gpu`.
 
 It needs no Ray, no network and no downloads: the weights are random.
 """
 
 import argparse
 import gc
+import json
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.engine_loads import CHAT, Streams
 from benchmarks.random_models import SHAPES, gpu_engine, random_model, save_model
+from serve_app.backends.torch.weights import buffer_bytes
 from serve_app.engine.core import Engine
-from serve_app.runners.hf.placement import find_layers, weight_bytes
-from serve_app.types import Job, SamplingParams
 
-MODELS = ["llama-8b", "llama-8b:4bit", "bigcode-15b:4bit"]
-STREAMS = [1, 16, 128]
-PROMPT, STEPS = 32, 64
-_THREAD_TOKENS = 256  # over all threads, which take turns and so are slow
-_COLUMNS = (
-    "Model", "Streams", "Tokens/s", "Share of bandwidth", "`generate`, batched",
-    "`generate`, in threads", "Fast paths",
-)  # fmt: skip
+
+class Load(NamedTuple):
+    streams: int
+    context: int  # the tokens of each prompt
+    answer: int | None = None  # if set, streams end near this length, and others arrive
+    steps: int = 64
+
+
+MODELS = ["llama-8b", "llama-8b:4bit", "llama-8b:fp8"]
+LOADS = [
+    Load(1, 1024),
+    Load(16, 1024),
+    Load(128, 1024),
+    Load(128, 200, answer=200, steps=400),
+    Load(1, 8000),
+    Load(16, 8000),
+]
+_PROFILED_STEPS = 4
+_LISTED_KERNELS = 12
+_KERNEL_NAME_LENGTH = 60
 
 
 def seconds(work: Callable[[], object], device: str) -> float:
@@ -46,93 +59,91 @@ def copy_bandwidth(device: str, size: int = 1 << 30) -> float:
     return 2 * size / min(seconds(lambda: target.copy_(source), device) for _ in range(10))
 
 
-def engine_speed(engine: Engine, streams: int, steps: int, device: str) -> float:
-    """Tokens a second, once every prompt has been read."""
-    prompts = np.random.default_rng(streams).integers(3, 300, (streams, PROMPT)).tolist()
-    sequences = [engine.add(Job(prompt, SamplingParams(temperature=0))) for prompt in prompts]
-    while not all(
-        sequence.num_generated_tokens or sequence.progress.is_last for sequence in sequences
-    ):
-        engine.step()
-    before = sum(sequence.num_generated_tokens for sequence in sequences)
+def generate_speed(model: Any, load: Load, device: str) -> int | None:
+    """Tokens a second after the prompts, in one batch. None if it runs out of memory."""
+    ids = torch.randint(3, 300, (load.streams, load.context), device=device)
+    sampling = {"do_sample": True, "temperature": CHAT.temperature, "top_p": CHAT.top_p, "top_k": 0}
 
-    def decode() -> None:
-        for _ in range(steps):
-            engine.step()
+    def generate(count: int) -> float:
+        settings = sampling | {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
+        mask = torch.ones_like(ids)
+        return seconds(lambda: model.generate(ids, attention_mask=mask, **settings), device)
 
-    elapsed = seconds(decode, device)
-    for sequence in sequences:
-        engine.cancel(sequence)
-        if sequence.progress.error:
-            raise sequence.progress.error
-    return (sum(sequence.num_generated_tokens for sequence in sequences) - before) / elapsed
+    try:
+        generate(2)
+        return round(load.streams * load.steps / (generate(1 + load.steps) - generate(1)))
+    except torch.OutOfMemoryError:
+        return None
 
 
-def generate_speeds(model: Any, streams: int, steps: int, device: str) -> tuple[float, float]:
-    """As one batch, and as a thread for each stream. Both include the short prompts."""
-
-    def generate(count: int, rows: int = 1) -> None:
-        ids = torch.randint(3, 300, (rows, PROMPT), device=device)
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
-        )
-
-    generate(2, streams)
-    batched = streams * steps / seconds(lambda: generate(steps, streams), device)
-    each = min(steps, max(4, _THREAD_TOKENS // streams))
-    with ThreadPoolExecutor(streams) as pool:
-        elapsed = seconds(lambda: list(pool.map(generate, [each] * streams)), device)
-    return batched, streams * each / elapsed
+def kernel_times(streams: Streams, device: str) -> dict[str, int]:
+    """Microseconds a step, of the kernels that take the longest."""
+    activity = ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU
+    with profile(activities=[activity]) as profiler:
+        seconds(lambda: streams.run(_PROFILED_STEPS), device)
+    times = Counter[str]()
+    for event in profiler.key_averages():
+        total = event.self_device_time_total if device == "cuda" else event.self_cpu_time_total
+        times[event.key[:_KERNEL_NAME_LENGTH]] += round(total / _PROFILED_STEPS)
+    return dict(times.most_common(_LISTED_KERNELS))
 
 
-def fast_paths(runner: Any) -> list[str]:
-    """Those that passed their checks at load."""
-    is_native = hasattr(runner, "backend")
-    executor = runner.backend.executor if is_native else runner.executor
-    model = runner.backend.weights.modules if is_native else runner.model
-    products = [module.multiply for module in model.modules() if hasattr(module, "multiply")]
-    used = {
-        "attention": executor.cache.kernels.__name__.endswith("cuda"),
-        "gptq": any("cuda" in product.__module__ for product in products),
-        "graphs": executor.graphs is not None,
+def measure(engine: Engine, load: Load, device: str, bandwidth: float) -> dict[str, Any]:
+    with Streams(engine, load.streams, load.context, load.answer).under_way() as streams:
+        streams.run(load.answer or 2)  # until arrivals are spread out
+        before = streams.tokens
+        elapsed = seconds(lambda: streams.run(load.steps), device)
+        speed = (streams.tokens - before) / elapsed
+        kernels = kernel_times(streams, device)
+    read = _bytes_read(engine.runner, load.streams * load.context)
+    return load._asdict() | {
+        "tokens_per_s": round(speed),
+        "share_of_bandwidth": round(read * load.steps / elapsed / bandwidth, 3),
+        "kernel_us": kernels,
     }
-    return [name for name, on in used.items() if on]
 
 
-def bytes_read(runner: Any) -> int:
-    """A step reads every layer and the head, but only a few rows of the embedding."""
-    if hasattr(runner, "backend"):
-        weights = runner.backend.weights
-        return weight_bytes([*weights.linears.values(), weights.head])
-    return weight_bytes([*find_layers(runner.model)[0], runner.model.get_output_embeddings()])
+def _bytes_read(runner: Any, cached_tokens: int) -> float:
+    """A step reads every layer, the head and the streams' caches, but little of the embedding."""
+    weights = runner.backend.weights
+    cache = runner.backend.executor.cache
+    matrices = sum(map(buffer_bytes, [*weights.linears.values(), weights.head]))
+    return float(matrices + cached_tokens * cache.block_bytes.total() / cache.spec.block_size)
 
 
-def report(models: list[str], streams: list[int], steps: int, device: str, rate: float) -> None:
-    """`rate` is the memory's bandwidth. `generate` always runs on 16-bit weights."""
+def report(
+    models: Sequence[str], loads: Sequence[Load], device: str, bandwidth: float, deadline: float
+) -> Iterator[dict[str, Any]]:
+    """A record for each model, and for each load. `generate` always runs on 16-bit weights."""
     modern = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if modern else torch.float16
-    row = partial(print, "", sep=" | ", end=" |\n", flush=True)
-    row(*_COLUMNS)
-    row(*["---"] * len(_COLUMNS))
-    baselines: dict[str, list[tuple[float, float]]] = {}
+    baselines: dict[str, dict[Load, int | None]] = {}
     for name in models:
-        shape, _, bits = name.partition(":")
+        if time.monotonic() > deadline:
+            yield {"model": name, "skipped": "the time is up"}
+            continue
+        shape, _, variant = name.partition(":")
         with tempfile.TemporaryDirectory() as folder:
             model = random_model(shape, dtype, device)
             if shape not in baselines:
-                baselines[shape] = [generate_speeds(model, n, steps, device) for n in streams]
-            save_model(model, Path(folder), four_bits=bool(bits))
+                steady = [load for load in loads if not load.answer]
+                baselines[shape] = {load: generate_speed(model, load, device) for load in steady}
+            save_model(model, Path(folder), four_bits=variant == "4bit")
             del model
             _free_memory()
-            engine = gpu_engine(Path(folder), max_batch=max(streams))
-        runner: Any = engine.runner
-        read = bytes_read(runner)
-        for count, baseline in zip(streams, baselines[shape], strict=True):
-            speed = engine_speed(engine, count, steps, device)
-            figures = f"{speed:.0f}", f"{speed / count * read / rate:.0%}"
-            row(name, count, *figures, *map(round, baseline), ", ".join(fast_paths(runner)))
-        del engine, runner
+            began = time.monotonic()
+            engine = gpu_engine(
+                Path(folder),
+                max_batch=max(load.streams for load in loads),
+                quantize="fp8" if variant == "fp8" else "none",
+                speculate=False,
+            )
+        load_s = round(time.monotonic() - began)
+        yield {"model": name, "load_s": load_s, "fast_paths": engine.runner.fast_paths}
+        for load in loads:
+            baseline = {"generate_tokens_per_s": baselines[shape].get(load)}
+            yield {"model": name} | measure(engine, load, device, bandwidth) | baseline
+        del engine
         _free_memory()
 
 
@@ -143,14 +154,18 @@ def _free_memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [shape + bits for shape in SHAPES for bits in ("", ":4bit")]
+    names = [shape + variant for shape in SHAPES for variant in ("", ":4bit", ":fp8")]
     parser.add_argument("--models", nargs="+", default=MODELS, choices=names)
+    parser.add_argument("--minutes", type=float, default=6, help="after which no model is begun")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
-        parser.exit(1, "torch finds no CUDA GPU here\n")
-    rate = copy_bandwidth("cuda")
-    print(f"{torch.cuda.get_device_name()}: a copy moves {rate / 1e9:.0f} GB/s\n")
-    report(arguments.models, STREAMS, STEPS, "cuda", rate)
+        sys.exit("torch finds no CUDA GPU here")
+    deadline = time.monotonic() + 60 * arguments.minutes
+    bandwidth = copy_bandwidth("cuda")
+    card = {"gpu": torch.cuda.get_device_name(), "copy_gb_per_s": round(bandwidth / 1e9)}
+    print(json.dumps(card | {"torch": torch.__version__}), flush=True)
+    for record in report(arguments.models, LOADS, "cuda", bandwidth, deadline):
+        print(json.dumps(record), flush=True)
 
 
 if __name__ == "__main__":

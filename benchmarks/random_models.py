@@ -19,7 +19,7 @@ _LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "tie_word_embeddings"
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-8b": _LLAMA | {
         "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
-        "num_hidden_layers": 32, "vocab_size": 128256, "max_position_embeddings": 8192,
+        "num_hidden_layers": 32, "vocab_size": 128256, "max_position_embeddings": 16384,
     },
     "llama-70b": _LLAMA | {
         "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64,
@@ -74,7 +74,8 @@ def save_model(model: Any, folder: Path, four_bits: bool = False) -> None:
 def _make_gptq(weight: torch.Tensor) -> dict[str, torch.Tensor]:
     (outputs, inputs), device = weight.shape, weight.device
     codes = torch.randint(1, 16, (inputs, outputs), dtype=torch.int32, device=device)
-    groups = torch.randperm(inputs, device=device) // GROUP
+    # Modules that read one input get one order, as they do from the real tools.
+    groups = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)).to(device) // GROUP
     scales = ((torch.rand(inputs // GROUP, outputs, device=device) + 1) / 300).half()
     weight.copy_(((codes - 8) * scales[groups].float()).T)
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=device)[:, None]

@@ -31,7 +31,9 @@ def check_cluster_file(document: Document) -> None:
         print(f"{document.origin}: {line}", file=sys.stderr)
     if problems:
         raise SetupError(f"{document.origin} is not ready for `ray up`")
-    print(f"{document.origin} is ready for `ray up`. Its cloud's images and quotas are not checked.")
+    print(
+        f"{document.origin} is ready for `ray up`. Its cloud's images and quotas are not checked."
+    )
 
 
 class ClusterFile:
@@ -52,7 +54,7 @@ class ClusterFile:
             if not here.exists():
                 yield f"file_mounts: {here} does not exist"
         if self._content.get("auth_mode") != "token":
-            yield "without 'auth_mode: token', whoever reaches Ray's ports can run code on the nodes"
+            yield "without 'auth_mode: token', whoever reaches Ray's ports can run code there"
         if "ray-wheels/latest" in self._commands("setup_commands"):
             yield "without 'setup_commands', Ray installs its nightly build, and not Tokenray"
         yield from self._wrong_images()

@@ -135,10 +135,8 @@ def watch_queue(model: str, read: Read) -> asyncio.Task[None]:
     return task
 
 
-def watch_replica(
-    model: str, read: Read, fast_paths: Mapping[str, str] | None = None
-) -> asyncio.Task[None]:
-    return asyncio.create_task(_export_gauges(model, REPLICA_GAUGES, read, fast_paths or {}))
+def watch_replica(model: str, read: Read, fast_paths: Mapping[str, str]) -> asyncio.Task[None]:
+    return asyncio.create_task(_export_gauges(model, REPLICA_GAUGES, read, fast_paths))
 
 
 async def _export_gauges(
@@ -153,6 +151,6 @@ async def _export_gauges(
         values = read()
         for name, gauge in gauges.items():
             gauge.set(values[name], {"model": model})
-        for path, state in fast_paths.items():
+        for path, state in dict(fast_paths).items():
             fast_path.set(int(state == "on"), {"model": model, "path": path})
         await asyncio.sleep(_GAUGE_PERIOD_S)

@@ -62,10 +62,9 @@ class ModelReplica:
             "device": engine.runner.device,
             "gpu_ids": gpu_ids,
             "runner": engine.runner.name,
-            "fast_paths": dict(engine.runner.fast_paths),
         }
         self._totals = Counter(prompt_tokens=0, cached_tokens=0, generated_tokens=0)
-        self._watching = watch_replica(name, self._load)
+        self._watching = watch_replica(name, self._load, engine.runner.fast_paths)
 
     async def generate(self, job: Job, address: Address) -> AsyncGenerator[list[Numbered]]:
         """Yields those of the job's reports that do not go to `address` in a bundle.
@@ -97,7 +96,8 @@ class ModelReplica:
             "drafted_tokens": engine.num_draft_tokens,
             "accepted_tokens": engine.num_accepted_tokens,
         }
-        return self._identity | self._load() | dict(self._totals) | drafts
+        paths = {"fast_paths": dict(engine.runner.fast_paths)}  # an adapter brings more
+        return self._identity | paths | self._load() | dict(self._totals) | drafts
 
     async def check_health(self) -> None:
         if fault := self._fault():

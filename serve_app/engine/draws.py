@@ -1,4 +1,4 @@
-"""The numbers that decide a draw. It depends only on (seed, position), so any replica repeats it."""
+"""The numbers that decide a draw. It depends only on (seed, position), on any replica."""
 
 import struct
 from collections.abc import Sequence

@@ -35,7 +35,7 @@ class Grammar:
         return self._matcher.is_stopped()
 
     def allowed_bits(self, vocabulary: int) -> NDArray[np.int32]:
-        """A bit a token, lowest first. The job's stop tokens are allowed where the grammar may end."""
+        """A bit a token, lowest first. Stop tokens are allowed where the grammar may end."""
         size = 4 * ceil_div(vocabulary, 32)
         bits = bytearray(self._matcher.compute_bitmask()[:size].ljust(size, b"\0"))
         for token in self._ends:

@@ -4,7 +4,6 @@ A layer's cache is [2, blocks, block size, KV heads, head_dim]: keys, then value
 Queries, keys, values and attention's result are [tokens, heads, head_dim].
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,6 @@ from serve_app.kernels.layout import Layout
 
 QUICK_GELU_SLOPE = 1.702
 DELTA_EPSILON = 1e-6  # of the lengths of linear attention's queries and keys
-_PIECE = 1 << 24  # weights that are unpacked at once
 
 
 class NormWeights(NamedTuple):
@@ -48,21 +46,6 @@ class DeltaRule(NamedTuple):
     key_heads: int
     key_dim: int
     value_dim: int
-
-
-class PackedWeight(NamedTuple):
-    """A quantized matrix. Each word holds consecutive codes from its low bits up, as in GPTQ.
-
-    weight[output, order[i]] = scales[g, output] * (code[i, output] - zeros[g, output]),
-    where g = i // group.
-    """
-
-    words: Tensor  # int32 [columns * bits / 32, outputs]; columns are a multiple of 32
-    scales: Tensor  # float16 [groups, outputs]
-    zeros: Tensor  # uint8 [groups, outputs]
-    order: Tensor | None  # [columns], or None if column i is input i
-    bits: int  # 4 or 8
-    group: int  # 32 times a power of two
 
 
 def add_norm(
@@ -188,22 +171,3 @@ def _attend_stepwise(
     if sinks is not None:
         log_total = torch.logaddexp(log_total, sinks.view(len(keys), -1, 1, 1))
     return ((scores - log_total).exp().to(values.dtype) @ values[:, None]).flatten(0, 1)
-
-
-def multiply(x: Tensor, weight: PackedWeight, bias: Tensor) -> Tensor:
-    """[rows, inputs] to [rows, outputs]."""
-    if weight.order is not None:
-        x = x.index_select(1, weight.order)
-    return torch.cat([x @ piece for piece in unpacked_pieces(weight, x.dtype)], 1) + bias
-
-
-def unpacked_pieces(weight: PackedWeight, dtype: torch.dtype) -> Iterator[Tensor]:
-    """[columns, some outputs] at a time."""
-    columns = len(weight.words) * 32 // weight.bits
-    shifts = torch.arange(0, 32, weight.bits, dtype=torch.int32, device=weight.words.device)
-    groups = torch.arange(columns, device=shifts.device) // weight.group
-    tensors = weight.words, weight.scales, weight.zeros
-    pieces = (torch.split(tensor, max(1, _PIECE // columns), 1) for tensor in tensors)
-    for words, scales, zeros in zip(*pieces, strict=True):
-        codes = (words[:, None] >> shifts[:, None] & (1 << weight.bits) - 1).flatten(0, 1)
-        yield ((codes - zeros[groups]).float() * scales[groups]).to(dtype)

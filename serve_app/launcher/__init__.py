@@ -18,7 +18,6 @@ from serve_app.config import Config
 from serve_app.errors import SetupError, first_line, naming_model
 from serve_app.keys import ApiKeys
 from serve_app.launcher.document import Document
-from serve_app.launcher.logs import mind_the_disk
 from serve_app.launcher.loading import wait_until_loaded
 from serve_app.launcher.local_ray import (
     configure_ray,
@@ -26,6 +25,7 @@ from serve_app.launcher.local_ray import (
     local_ray,
     on_stop_signals,
 )
+from serve_app.launcher.logs import mind_the_disk
 from serve_app.launcher.output import Output
 
 _QUESTION = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": true}'

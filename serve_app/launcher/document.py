@@ -87,7 +87,7 @@ class Document:
         return document
 
     def common_variables(self) -> dict[str, str] | None:
-        """The variables of every `runtime_env`, if those are alike and hold only Serve's settings."""
+        """The variables of every `runtime_env`, if all are alike and only Serve's settings."""
         if len(self._applications) != len(self.content.get("applications") or ()):
             return None  # another application's code may have a `runtime_env` of its own
         runtime_envs = [section.get("runtime_env") or {} for section in self._runtime_env_sections]
@@ -95,7 +95,10 @@ class Document:
         variables = first.get("env_vars") if isinstance(first, dict) else None
         if any(runtime_env != {"env_vars": variables} for runtime_env in runtime_envs):
             return None
-        if not isinstance(variables, dict) or "runtime_env" in self.without_runtime_envs().as_yaml():
+        if (
+            not isinstance(variables, dict)
+            or "runtime_env" in self.without_runtime_envs().as_yaml()
+        ):
             return None  # the second is a deployment's own
         is_plain = all(
             str(name).startswith("RAY_SERVE_") and isinstance(value, str) and "${" not in value

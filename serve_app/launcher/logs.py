@@ -37,7 +37,7 @@ def mind_the_disk(output: Output) -> None:
 
 
 def rotate(logs: Iterable[Path]) -> None:
-    """A long log replaces its last copy, and is emptied in place, since its writers have it open."""
+    """A long log replaces its last copy, and is emptied in place, as writers have it open."""
     for log in logs:
         with suppress(OSError):  # it may have been moved away
             if log.suffix != _OLD and log.is_file() and log.stat().st_size > MAX_LOG_BYTES:

@@ -6,16 +6,10 @@ from typing import Any
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError
 from serve_app.planning.gpu_memory import GIB
+from serve_app.weights.formats.base import LOADED_BITS
 from serve_app.weights.tensors import Header
 
-_BITS = {  # a weight's, with its share of its group's scale and zero point
-    "float32": 32,
-    "float16": 16,
-    "bfloat16": 16,
-    "int8": 8.75,
-    "int4": 4.75,
-    "fp8": 8,
-}
+_FLOAT_BITS = {"float32": 32, "float16": 16, "bfloat16": 16}
 _MODEST_CACHE = 4 * GIB
 _UNUSED_PARTS = {"audio_tower", "embed_audio", "mtp"}  # the last is a head that drafts tokens
 # What a replica's process holds beside weights and cache, as `benchmarks.memory` measures it.
@@ -33,18 +27,26 @@ def weight_bytes(
     tables = _tables(model_config, counted)
     is_stored_quantized = any(h.float_type is None and len(h.shape) == 2 for h in headers.values())
     # Beside quantized layers, the embedding and the head have 8 bits. A GPU keeps them as floats.
-    has_int8_tables = config.device == "cpu" and (is_stored_quantized or config.quantize != "none")
+    on_gpu = config.device != "cpu"
+    has_int8_tables = not on_gpu and (is_stored_quantized or config.quantize != "none")
     bits = 0.0
     for name, header in counted.items():
         if header.float_type is None:
             bits += header.size * header.bits
         elif name in tables and has_int8_tables:
-            bits += header.size * _BITS["int8"]
+            bits += header.size * rounded_bits("int8", on_gpu)
         elif name not in tables and config.quantize != "none":
-            bits += header.size * _BITS[config.quantize]
+            bits += header.size * rounded_bits(config.quantize, on_gpu)
         else:
             bits += header.size * _float_bits(config, header)
     return int(bits / 8)
+
+
+def rounded_bits(quantize: str, on_gpu: bool) -> float:
+    """Of a weight that is quantized at load, with its share of its group's scale."""
+    if quantize == "fp8":
+        return 8
+    return LOADED_BITS["INT4" if quantize == "int4" else "INT8"][on_gpu]
 
 
 def replica_bytes(weights: int, imports_torch: bool) -> int:
@@ -61,7 +63,7 @@ def _tables(model_config: Mapping[str, Any], headers: Mapping[str, Header]) -> s
 
 def _float_bits(config: EngineConfig, header: Header) -> float:
     if config.dtype != "auto":
-        return _BITS[config.dtype]
+        return _FLOAT_BITS[config.dtype]
     return header.bits if config.device == "cpu" else 16
 
 

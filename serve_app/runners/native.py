@@ -83,4 +83,5 @@ class FusedGpuRunner(NativeRunner):
         backend = kind(family, self.context)
         self.fast_paths = backend.fast_paths
         self.lost = backend.lost
+        self.can_overlap = self.context.generates
         return backend

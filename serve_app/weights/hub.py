@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from serve_app.weights.cache_folders import files_in, total_size
 from serve_app.weights.selection import small_files, weight_files
 from serve_app.weights.transfers import Advance, run_transfers
 
-# `locate` asks for settings, and a repository of GGUF files has none. That is no cause to warn.
+# `_list_files` asks for settings, and a repository of GGUF files has none. No cause to warn.
 logging.getLogger(huggingface_hub.snapshot_download.__module__).addFilter(
     lambda record: not record.getMessage().startswith("No files matched")
 )
@@ -35,12 +35,12 @@ class HubSnapshot:
 
     @classmethod
     def locate(cls, name: str, revision: str | None) -> Self:
-        """This also leaves the repository's list of files in the cache."""
+        """A file tells the commit, since a mirror may list a newer one than it has the files of."""
         with _explaining(name, revision), disable_progress_bars():
-            folder = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns="*config.json", ignore_patterns="*/*"
-            )
-        return cls(name, Path(folder).name)
+            with suppress(errors.EntryNotFoundError):  # adapters and GGUF files have no config.json
+                config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+                revision = Path(config).parent.name
+            return cls(name, _list_files(name, revision))
 
     @property
     def path(self) -> Path:
@@ -55,7 +55,8 @@ class HubSnapshot:
 
     def sizes(self) -> dict[str, int]:
         """Of all its files, by name."""
-        self.locate(self.name, self.commit)
+        with _explaining(self.name, self.commit), disable_progress_bars():
+            _list_files(self.name, self.commit)
         try:
             tree = huggingface_hub.get_cached_repo_tree(self.name, revision=self.commit)
         except errors.CachedRepoTreeNotFoundError:  # offline, with an older client's cache
@@ -95,6 +96,14 @@ class HubSnapshot:
             huggingface_hub.hf_hub_download(
                 self.name, name, revision=self.commit, tqdm_class=Counter
             )
+
+
+def _list_files(name: str, revision: str | None) -> str:
+    """Leave the repository's list of files in the cache, and return the commit."""
+    folder = huggingface_hub.snapshot_download(
+        name, revision=revision, allow_patterns="*config.json", ignore_patterns="*/*"
+    )
+    return Path(folder).name
 
 
 @contextmanager

@@ -24,8 +24,12 @@ class CpuAsGpus(Devices):
 
     WEIGHTS, ACTIVATIONS = GIB // 2, GIB // 100
 
-    def __init__(self, share=1.0, devices=("cpu",), has_triton=True, has_bfloat16=False):
-        self.share, self.has_triton, self.has_bfloat16 = share, has_triton, has_bfloat16
+    has_triton = True
+    has_bfloat16 = False
+
+    def __init__(self, share=1.0, devices=("cpu",), **abilities):
+        self.share = share
+        vars(self).update(abilities)
         self.all = [torch.device(device) for device in devices]
         self.totals = [int(1.32 * GIB)] * len(devices)
 

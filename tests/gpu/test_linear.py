@@ -6,27 +6,28 @@ import pytest
 import torch
 
 from serve_app.backends.torch.linear import QuantizedLinear
-from serve_app.kernels import reference
+from serve_app.backends.torch.packing import from_matrix
+from serve_app.kernels import packed
 from serve_app.kernels.cpu.matrix import Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
 from tests.gpu.hardware import BOUNDS, DEVICE, DTYPES, worst_row_error
 
-cuda = pytest.importorskip("serve_app.kernels.cuda")
+products = pytest.importorskip("serve_app.kernels.cuda.products")
 
 
 def check(matrix, weight, dtype):
     outputs, inputs = weight.shape
-    layer = QuantizedLinear(matrix, [outputs], inputs, dtype).to(DEVICE)
+    layer = QuantizedLinear(from_matrix(matrix, [outputs], inputs, dtype), dtype).to(DEVICE)
     want = torch.tensor(weight, dtype=torch.float64)
     assert worst_row_error(layer.unpack(), want) < BOUNDS[dtype]
     torch.manual_seed(0)
     x = (torch.randn(3, inputs) + 1).to(dtype)  # a mean makes a K-quant's minimums count
-    for layer.multiply in (reference.multiply, cuda.multiply):
+    for layer.multiply in (packed.multiply, products.multiply):
         assert worst_row_error(layer(x.to(DEVICE)), x.double() @ want.T) < BOUNDS[dtype]
 
 
 @pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[-1]])
-@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"])
 def test_ggmls_types(name, dtype):
     gguf = pytest.importorskip("gguf")
     from serve_app.weights.gguf import blocks

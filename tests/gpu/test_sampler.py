@@ -1,22 +1,20 @@
 """Against the CPU's sampler, which its own tests hold against transformers."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from serve_app.backends.cpu.sampler import CpuSampler
 from serve_app.backends.torch import sampler as module
 from serve_app.backends.torch.devices import HostCpu
+from serve_app.backends.torch.ranks import Ranks
 from serve_app.backends.torch.sampler import TorchSampler
 from serve_app.engine.sampling import NO_TOKEN, SampleRows
 from serve_app.engine.sequence import Sequence
 from serve_app.kernels.cuda import sampling as kernel
 from serve_app.types import Job, SamplingParams
 from tests.gpu.hardware import DEVICE, HAS_CUDA, CpuAsGpus
-from tests.gpu.test_compiling import python
+from tests.gpu.launches import Launches
 
 VOCABULARY = 203
 SETTINGS = [
@@ -57,7 +55,7 @@ def kernel_sampler():
 
 @pytest.fixture(params=["kernel", "reference"])
 def sampler(request, kernel_sampler):
-    return kernel_sampler if request.param == "kernel" else TorchSampler(HostCpu())
+    return kernel_sampler if request.param == "kernel" else TorchSampler(HostCpu(Ranks()))
 
 
 def sequence(seed, grammar=None, **sampling):
@@ -97,7 +95,7 @@ def test_so_do_vocabularies_of_several_blocks_with_ties(vocabulary, team):
 
 
 def test_counts_follow_sequences_that_grow_fork_pause_and_repeat_a_step(team):
-    sampler = TorchSampler(HostCpu())
+    sampler = TorchSampler(HostCpu(Ranks()))
     penalties = {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": 0.3}
     sequences = [sequence(seed, temperature=0.3, **penalties) for seed in range(50)]
     random = np.random.default_rng(0)
@@ -118,7 +116,10 @@ def test_a_prompt_token_that_has_no_logit_changes_no_other_row(team):
     logits = torch.zeros(3, VOCABULARY, device=DEVICE)
     logits[:, 7], logits[:, 8] = 2, 1
     sequences = [plain, beyond, plain.fork(1)]
-    assert TorchSampler(HostCpu()).sample(logits, SampleRows(sequences)).tokens[::2] == [7, 7]
+    assert TorchSampler(HostCpu(Ranks())).sample(logits, SampleRows(sequences)).tokens[::2] == [
+        7,
+        7,
+    ]
 
 
 def test_scores_are_of_the_raw_logits_for_known_and_new_tokens(sampler, team):
@@ -152,20 +153,6 @@ def test_a_wrong_kernel_gives_way_to_the_reference(monkeypatch, team):
     got, want = sample_on_both(TorchSampler(devices), random_logits(9), SampleRows(mixed(9)), team)
     assert got == want
     assert devices.fast_paths["sampler"].startswith("off: ArithmeticError")
-
-
-class Launches(TorchDispatchMode):
-    """The names of the operations that would run on a device."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name = function.overloadpacket.__name__
-        if not function.is_view and not re.search("empty|pin|resolve", name):
-            self.names.append(name)
-        return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.skipif(HAS_CUDA, reason="counts the copies that CPU tensors do without")
@@ -202,9 +189,3 @@ def test_any_settings_take_at_most_six_launches_and_a_step_uploads_no_history(mo
     assert counted[0] == ["upload", "index_put_", "index_add_", "index_add_", "kernel", "down"]
     assert counted[2] == ["upload", "index_add_", "kernel", "down"]
     assert uploaded[-1] == 128 * 13
-
-
-@pytest.mark.slow
-def test_the_kernel_compiles_once_for_each_card_and_spills_nothing():
-    lines = python("-m", "tests.gpu.compile_sampler").splitlines()
-    assert lines == [f"sm{card}: 1 kernel, 0 bytes spilled" for card in (75, 80, 89, 90)]

@@ -84,7 +84,7 @@ def test_the_hubs_refusals(error, message, monkeypatch):
     def refuse(*args, **options):
         raise getattr(hub.errors, error)("no", response=Mock(headers={}))
 
-    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(SetupError, match=message):
         describe_all({"models": [{"source": "a/b", "revision": "v9"}]})
 

@@ -9,7 +9,6 @@ from serve_app.backends.context import LoadContext
 from serve_app.backends.reading import checked_adapters
 from serve_app.backends.torch import devices
 from serve_app.backends.torch.cache import TorchCache
-from serve_app.backends.torch.checks import use_gptq_kernel
 from serve_app.backends.torch.executor import Executor
 from serve_app.backends.torch.sampler import TorchSampler
 from serve_app.backends.torch.shard_reading import open_shard, shard_context
@@ -44,8 +43,6 @@ class TorchBackend:
         self.weights = TorchWeights(graph, context, self.devices, dtype)
         if self._shard:
             self.weights.row_split = self._shard.row_split
-        if self.devices.has_triton:
-            use_gptq_kernel(self.weights.modules)
         self.sampler = TorchSampler(self.devices)
         cache = self._make_cache(graph, dtype)
         forward = family_forward(graph, self.weights, cache)
@@ -66,7 +63,7 @@ class TorchBackend:
         if self._shard:
             context = shard_context(context, self._shard)
         self.weights.set_adapters(checked_adapters(context, self._graph))
-        self.executor.adapters_changed(bool(context.adapters))
+        self.executor.adapters_changed()
 
     def _make_cache(self, graph: Graph, dtype: torch.dtype) -> TorchCache:
         spec = graph.cache_spec

@@ -20,7 +20,7 @@ from serve_app.engine.batch import Batch
 from serve_app.engine.cache_spec import CacheSpec
 from serve_app.errors import SetupError
 
-_READ_THE_HOST = "attention", "linear_attention"  # their references, which no graph can hold
+_READ_THE_HOST = "attention", "linear_attention", "experts"  # as references; no graph can do so
 
 
 class Executor:
@@ -69,15 +69,15 @@ class Executor:
         )
         if self.devices.has_triton:
             self._capture_graphs()
-            self.adapters_changed(bool(context.adapters))
+            self.adapters_changed()
 
-    def adapters_changed(self, has_adapters: bool) -> None:
+    def adapters_changed(self) -> None:
         """Graphs hold the addresses of adapters' weights, and so are captured again."""
         if not self.graphs or not self._forward.is_native:
             return
         self.graphs.drop_adapters()
         self.devices.fast_paths.pop("adapter_graphs", None)
-        if has_adapters:
+        if "adapters" in self.devices.fast_paths and self._is_on_everywhere("adapters"):
             with self.devices.fast_paths.checking("adapter_graphs"):
                 self.graphs.capture_adapters()
                 self.graphs.check_adapters(self._context.card.vocabulary)

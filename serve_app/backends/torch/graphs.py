@@ -140,9 +140,7 @@ class StepGraphs:
 
     def _run_head(self, rows: int) -> Tensor:
         [chosen] = self._head.fetch(rows)
-        if (
-            rows > self._head_sizes[-1]
-        ):  # as when a prompt is scored: too many for a buffer
+        if rows > self._head_sizes[-1]:  # as when a prompt is scored: too many for a buffer
             return self._forward.head.run({}, [chosen[:rows]])[0].float().contiguous()
         if rows:
             self._head_replays[self._head_sizes[bisect_left(self._head_sizes, rows)]]()

@@ -1,21 +1,19 @@
 """Linear layers on a torch device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from serve_app.backends.cpu.packing import part_starts
-from serve_app.kernels import reference
-from serve_app.kernels.cpu.matrix import Matrix
-from serve_app.kernels.cpu.number_types import Grid, NumberType
+from serve_app.kernels import packed
+from serve_app.kernels.packed import TENSOR_FIELDS, Choices, PackedWeight
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense
-
-_PIECE = 1 << 24  # weights that are unpacked at once
 
 
 class DenseLinear(nn.Module):
@@ -33,112 +31,90 @@ class DenseLinear(nn.Module):
             biases = [np.zeros(w.outputs) if w.bias is None else w.bias for w in stack]
             bias = torch.cat([to_torch(part).to(dtype) for part in biases])
         self.register_buffer("bias", bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight, self.bias)
-
-
-class QuantizedLinear(nn.Module):
-    """Weights that stay packed, and are unpacked as they are multiplied.
-
-    They start on the CPU. `widths` are the outputs of the parts that `matrix` stacks.
-    The product takes integer codes of 4 or 8 bits with one level of scales. So other codes widen
-    to 8 bits, a K-quant's minimums are a second, small product, and FP8 is unpacked by torch.
-    """
-
-    words: Tensor
-    scales: Tensor
-    zeros: Tensor
-    minimums: Tensor | None  # [groups, outputs]
-    order: Tensor | None
-    bias: Tensor
-
-    def __init__(
-        self, matrix: Matrix, widths: Sequence[int], inputs: int, dtype: torch.dtype
-    ) -> None:
-        super().__init__()
-        self.out_features = sum(widths)
-        self.in_features = inputs
-        self.is_float8 = matrix.number_type == NumberType.FLOAT8
-        self.bits = 4 if matrix.number_type in (NumberType.INT4, NumberType.Q4_K) else 8
-        self.multiply = reference.multiply  # or the CUDA kernel, once it has been checked
-        spans = zip(part_starts(widths), widths, strict=False)
-        real_rows = np.concatenate([np.arange(start, start + width) for start, width in spans])
-        grid = _centered(matrix.grid(real_rows))
-        self.group = grid.group
-        if self.bits == 4:
-            words = matrix.weights.swapaxes(0, 1).reshape(-1, matrix.rows).take(real_rows, 1).T
-        else:
-            words = np.ascontiguousarray(matrix.codes(real_rows))
-        order = None if matrix.order is None else torch.tensor(matrix.order)
-        if order is None and matrix.columns != inputs:
-            order = torch.arange(matrix.columns) % inputs  # padding's weights are 0
-        buffers = {
-            "words": _transposed(words.view(np.int32)),
-            "scales": _transposed(grid.scales),
-            "zeros": _transposed(grid.zeros),
-            "minimums": None if grid.minimums is None else _transposed(grid.minimums),
-            "order": order,
-            "bias": torch.tensor(matrix.bias[real_rows], dtype=dtype),
-        }
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor, persistent=False)
+        self.out_features = len(self.weight)
 
     @property
-    def packed(self) -> reference.PackedWeight:
-        tensors = self.words, self.scales, self.zeros, self.order
-        return reference.PackedWeight(*tensors, self.bits, self.group)
+    def packed(self) -> PackedWeight:
+        return PackedWeight("floats", self.weight, self.weight.shape[1], bias=self.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        result = nn.functional.linear(x, self.weight, self.bias)
+        return result if out is None else out.copy_(result)
+
+
+class PackedModule(nn.Module):
+    """A `PackedWeight` whose tensors are buffers, and so follow the module to a device."""
+
+    def __init__(self, weight: PackedWeight) -> None:
+        super().__init__()
+        self._fields: dict[str, Any] = weight._asdict()
+        for name in TENSOR_FIELDS:
+            self.register_buffer(name, self._fields.pop(name), persistent=False)
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(**self._fields, **{name: getattr(self, name) for name in TENSOR_FIELDS})
+
+
+class QuantizedLinear(PackedModule):
+    """Weights that stay packed, and are unpacked as they are multiplied."""
+
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
+        super().__init__(weight)
+        self.out_features = weight.outputs
+        self.in_features = weight.inputs
+        self.dtype = dtype  # of its inputs
+        self.multiply = packed.multiply  # or a CUDA kernel, once it has been checked
+
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         rows = x.reshape(-1, self.in_features)
-        if self.is_float8:
-            out = torch.cat([self._ordered(rows) @ p for p in self._pieces()], 1) + self.bias
-        else:
-            out = self.multiply(rows, self.packed, self.bias)
-        if self.minimums is not None:
-            groups = torch.unflatten(self._ordered(rows), 1, (-1, self.group))
-            sums = groups.sum(2, dtype=torch.float32)
-            out = (out - sums @ self.minimums).to(out.dtype)
+        if out is None:
+            out = x.new_empty(len(rows), self.out_features)
+        self.multiply(rows, self.packed, out)
         return out.view(*x.shape[:-1], self.out_features)
 
     def unpack(self) -> Tensor:
         """[outputs, inputs]"""
-        columns = torch.cat([*self._pieces()], 1).T
-        if self.minimums is not None:
-            columns = (columns - self.minimums.T.repeat_interleave(self.group, 1)).to(columns.dtype)
-        if self.order is None:
+        weight = self.packed
+        columns = torch.cat([*packed.unpacked_pieces(weight, self.dtype)])
+        if weight.order is None:
             return columns
-        weight = columns.new_zeros(self.out_features, self.in_features)
-        return weight.index_add_(1, self.order, columns)
-
-    def _ordered(self, rows: Tensor) -> Tensor:
-        return rows if self.order is None else rows.index_select(1, self.order)
-
-    def _pieces(self) -> Iterator[Tensor]:
-        """[columns, some outputs] at a time, without the minimums."""
-        if not self.is_float8:
-            yield from reference.unpacked_pieces(self.packed, self.bias.dtype)
-            return
-        columns = 4 * len(self.words)
-        groups = torch.arange(columns, device=self.words.device) // self.group
-        shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=self.words.device)[:, None]
-        step = max(1, _PIECE // columns)
-        pieces = torch.split(self.words, step, 1), torch.split(self.scales, step, 1)
-        for words, scales in zip(*pieces, strict=True):
-            codes = (words[:, None] >> shifts).to(torch.int8).flatten(0, 1)
-            # As on a CPU, through float16's bits: not every device converts FP8.
-            halves = (codes.to(torch.int16) << 7 & ~0x4000).view(torch.float16)
-            yield (halves * (scales * 2**8)[groups]).to(self.bias.dtype)
+        unordered = columns.new_zeros(self.out_features, self.in_features)
+        return unordered.index_add_(1, weight.order[0], columns)
 
 
-def _centered(grid: Grid) -> Grid:
-    """Zero points take most of each minimum, or two large products of 16 bits would cancel."""
-    if grid.minimums is None:
-        return grid
-    steps = grid.minimums / np.where(grid.scales == 0, np.inf, grid.scales)
-    zeros = np.rint(steps).clip(0, 255).astype(np.uint8)
-    return grid._replace(zeros=zeros, minimums=grid.minimums - zeros * grid.scales)
+class GroupedLinear(nn.Module):
+    """Matrices of one size, of which each row is multiplied by one: experts, or LoRA adapters.
+
+    All of one variant take a single launch, which reads only those that are chosen.
+    """
+
+    def __init__(self, weights: Sequence[PackedWeight]) -> None:
+        super().__init__()
+        stacks = [packed.stack([*alike]) for _, alike in groupby(weights, attrgetter("variant"))]
+        self.stacks: Any = nn.ModuleList(map(PackedModule, stacks))
+        self.out_features = weights[0].outputs
+        self.count = len(weights)
+        self.kernels: ModuleType = packed  # or their namesakes for CUDA, once they are checked
+
+    def sort(self, chosen: Tensor) -> Choices:
+        choices: Choices = self.kernels.sort_choices(chosen, self.count)
+        return choices
+
+    def forward(self, x: Tensor, out: Tensor, choices: Choices, adds: bool = False) -> Tensor:
+        """See `packed.multiply_chosen`."""
+        first = 0
+        for stack in self.stacks:
+            weight = stack.packed
+            self.kernels.multiply_chosen(x, weight, out, choices.of(first, weight.matrices), adds)
+            first += weight.matrices
+        return out
 
 
-def _transposed(values: NDArray[Any]) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(values.T))
+def side_by_side(x: Tensor, modules: Any, rows: int, **options: Any) -> Tensor:
+    """Each module writes its own columns of one result, which has so many `rows`."""
+    *starts, width = accumulate((module.out_features for module in modules), initial=0)
+    out = x.new_empty(rows, width)
+    for module, start in zip(modules, starts, strict=True):
+        module(x, out[:, start : start + module.out_features], **options)
+    return out

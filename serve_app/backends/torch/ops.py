@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve_app.backends.torch.cache import TorchCache
+from serve_app.backends.torch.experts import mix_experts
 from serve_app.backends.torch.kernels import Kernels
-from serve_app.backends.torch.mlp import mix_experts, side_by_side
+from serve_app.backends.torch.linear import side_by_side
 from serve_app.backends.torch.weights import TorchWeights
 from serve_app.kernels.layout import Layout
+from serve_app.kernels.packed import Choices
 from serve_app.kernels.reference import DeltaRule, Heads, NormWeights
 from serve_app.models.graph import Elementwise, Graph, Node, Part
 from serve_app.models.ops import (
@@ -51,6 +53,7 @@ class TorchOps:
         # What all layers of a step share:
         self._angles: dict[Rotary, tuple[Tensor, Tensor]] = {}
         self._query_scales: dict[QueryGrowth, Tensor] = {}
+        self._adapter_choices: Choices | None = None
         # Small weights are copied to where they are used, since a graph stays on one device.
         self._norms: dict[Norm | None, NormWeights] = {}
         self._vectors: dict[Attention | Scalar, Tensor] = {}
@@ -66,6 +69,7 @@ class TorchOps:
         finally:
             self._angles.clear()
             self._query_scales.clear()
+            self._adapter_choices = None
 
     def compute(self, node: Node, *inputs: Tensor) -> Sequence[Tensor]:
         """The node's outputs. None waits for the device, or has a shape that the host must read."""
@@ -119,16 +123,18 @@ class TorchOps:
         return rows
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
-        out = side_by_side(x, self._weights.linears[linear])
-        if (adapters := self._layout.adapters) is not None:
-            for (own, adapter), (down, up) in self._weights.lora.items():
-                if own is linear:
-                    out += (x @ down * (adapters == adapter)[:, None]) @ up
+        modules = self._weights.linears[linear]
+        out: Tensor = modules[0](x) if len(modules) == 1 else side_by_side(x, modules, len(x))
+        if self._layout.adapters is not None and linear in self._weights.lora:
+            lora = self._weights.lora[linear]
+            self._adapter_choices = self._adapter_choices or lora.down.sort(self._layout.adapters)
+            lora(x, out, self._adapter_choices)
         return self._summed(out, linear)
 
     def _experts(self, x: Tensor, scores: Tensor, op: Experts) -> Tensor:
         weights = self._weights
-        out = mix_experts(x, scores, op, weights.experts[op], weights.vectors[op])
+        activate = self._kernels.activation
+        out = mix_experts(x, scores, op, weights.experts[op], weights.vectors[op], activate)
         return self._summed(out, op)
 
     def _summed(self, out: Tensor, op: Linear | Experts) -> Tensor:

@@ -68,9 +68,7 @@ class TokenCounts:
         self.counts.view(-1).index_add_(0, places, amounts)
 
     def _resize(self, size: int) -> None:
-        self.counts = self._zero.new_empty(
-            0, self._vocabulary
-        )  # so that the old memory is free first
+        self.counts = self._zero  # so that the old memory is free first
         self.counts = self._zero.new_empty(size, self._vocabulary)
         self._rows: dict[int, int] = {}  # by the sequence's serial
         self._serials = [-1] * size

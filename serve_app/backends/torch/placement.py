@@ -10,9 +10,10 @@ from serve_app.backends.reading import read_linear
 from serve_app.backends.torch.devices import Devices
 from serve_app.models.graph import Graph
 from serve_app.models.ops import Experts, Linear
+from serve_app.planning.memory import rounded_bits
 from serve_app.weights.formats.base import LOADED_BITS, BlockQuantized, GroupQuantized, LinearWeight
 
-_ROUNDED_BITS = {"int4": LOADED_BITS["INT4"][1], "int8": LOADED_BITS["INT8"][1], "fp8": 8.0}
+_RECORD_BITS = 32  # of a group's scale and zero point
 
 
 def place_layers(
@@ -20,10 +21,11 @@ def place_layers(
 ) -> list[torch.device]:
     """Each layer's device. All else goes on the first, which leaves that one less room."""
     layers = {layer_of(op.name) for op in graph.ops(Linear)} - {None}
-    if len(devices.all) == 1:
+    if devices.ranks.count > 1:  # a rank has one GPU, and the plan has checked its shard's size
         return devices.all * len(layers)
     float_bits = 8 * dtype.itemsize
-    matrix_bits = _ROUNDED_BITS.get(context.config.quantize, float_bits)
+    quantize = context.config.quantize
+    matrix_bits = float_bits if quantize == "none" else rounded_bits(quantize, on_gpu=True)
     checkpoint = context.checkpoint
     bits: Counter[int | None] = Counter()
     has_own_head = graph.head is not None and not graph.head.tied
@@ -52,7 +54,7 @@ def _bits(weight: LinearWeight, float_bits: float) -> int:
     count = weight.outputs * weight.inputs
     if isinstance(weight, GroupQuantized):
         codes = count * (4 if weight.bits <= 4 else 8)
-        return codes + 8 * (weight.scales.nbytes + weight.zeros.nbytes)
+        return codes + _RECORD_BITS * weight.scales.size
     if isinstance(weight, BlockQuantized):
         _, bits = LOADED_BITS.get(weight.number_type, (8, 8))  # FP8's scales are few
         return int(count * bits)

@@ -33,6 +33,7 @@ from serve_app.types import Job, SamplingParams, Score
 Choose = Callable[[Tensor, Settings], Tensor]
 
 _NOTHING = np.zeros(0, np.intp)
+_LIKELY_TOKENS = 30
 
 
 class TorchSampler:
@@ -154,7 +155,7 @@ def _checked_kernel(devices: Devices, logits: Tensor) -> Choose:
 
 
 def _check(choose: Choose, vocabulary: int, device: torch.device) -> None:
-    """Each of the kernel's branches, on logits so uneven that rounding decides no draw."""
+    """Each of the kernel's branches, with so few likely tokens that rounding decides no draw."""
     on_host = np.array(
         [
             [0.0, 0, 1.0, 0.00, 0.0, 3.0, 2.0, 1.0, -1, 1, 0],
@@ -165,8 +166,10 @@ def _check(choose: Choose, vocabulary: int, device: torch.device) -> None:
         np.float32,
     )
     random = np.random.default_rng(0)
+    scores = random.standard_normal((len(on_host), vocabulary), np.float32)
+    scores[:, :: ceil_div(vocabulary, _LIKELY_TOKENS)] += 20
     arrays = (
-        4 * random.standard_normal((len(on_host), vocabulary), np.float32),
+        scores,
         on_host.ravel(),
         random.integers(0, 4, (2, vocabulary), np.int32),
         random.integers(-(2**31), 2**31, 2 * ceil_div(vocabulary, 32), np.int32),

@@ -24,8 +24,11 @@ from serve_app.backends.reading import (
     read_table,
 )
 from serve_app.backends.torch.devices import Devices
-from serve_app.backends.torch.linear import DenseLinear, QuantizedLinear
+from serve_app.backends.torch.linear import DenseLinear, GroupedLinear, QuantizedLinear
+from serve_app.backends.torch.lora import Adapters
+from serve_app.backends.torch.packing import from_matrix, rounded_to_float8
 from serve_app.backends.torch.placement import layer_of, place_layers
+from serve_app.backends.torch.product_checks import use_grouped_kernels, use_product_kernels
 from serve_app.backends.torch.sharding import vocabulary_part
 from serve_app.errors import SetupError
 from serve_app.models.graph import Graph, Op
@@ -47,6 +50,7 @@ class TorchWeights:
         self, graph: Graph, context: LoadContext, devices: Devices, dtype: torch.dtype
     ) -> None:
         self._context = context
+        self._devices = devices
         self._dtype = dtype
         self.ranks = devices.ranks
         self.row_split: set[Linear | Experts] = set()  # each rank has a part of their sum
@@ -59,7 +63,7 @@ class TorchWeights:
         self.embedding, self.head = self._load_tables(graph)
         # A linear op has one module, or else one for each of the checkpoint's.
         self.linears = {linear: self._load_linear(linear) for linear in graph.ops(Linear)}
-        # So have an expert's gate and up, which its down follows.
+        # So have the experts' gates and ups, which their downs follow.
         self.experts = {op: self._load_experts(op) for op in graph.ops(Experts)}
         token_tables = self.embedding, *map(self._load_table, read_other_tables(checkpoint, graph))
         self.tables: dict[Embedding, Tensor] = {
@@ -70,17 +74,19 @@ class TorchWeights:
             if table and (values := read_table(checkpoint, table)) is not None:
                 self.tables[table] = to_torch(values).to(self._home, dtype)
         self._load_small_weights(graph)
+        use_product_kernels(self.modules, devices)
+        use_grouped_kernels("experts", self.modules, devices, dtype)
         self.set_adapters(adapters)
 
     def set_adapters(self, adapters: Sequence[Adapter]) -> None:
-        lora: dict[tuple[Linear, int], list[Tensor]] = {}  # by adapter: A and B, transposed
+        lora: dict[Linear, Adapters] = {}
         for linear in self.linears:
             *starts, outputs = accumulate(linear.modules.values(), initial=0)
             first_outputs = dict(zip(linear.modules, starts, strict=True))
-            device = self.device_of(linear.name)
-            for index, adapter in enumerate(adapters):
-                if pair := merge_adapter(adapter, first_outputs, outputs):
-                    lora[linear, index] = [torch.tensor(m.T).to(device, self._dtype) for m in pair]
+            pairs = [merge_adapter(adapter, first_outputs, outputs) for adapter in adapters]
+            if any(pairs):
+                lora[linear] = Adapters(pairs, self._dtype).to(self.device_of(linear.name))
+        use_grouped_kernels("adapters", nn.ModuleList(lora.values()), self._devices, self._dtype)
         self.lora = lora
 
     @property
@@ -127,9 +133,10 @@ class TorchWeights:
         if self.ranks.count > 1:
             rows = vocabulary_part(head.outputs, self.ranks.index, self.ranks.count)
             head = take_outputs(head, rows)
-        if not graph.head or (head is weights[0] and self._context.config.quantize == "none"):
+        keeps_floats = self._context.config.quantize in ("none", "fp8")
+        if not graph.head or (head is weights[0] and keeps_floats):
             return embedding, embedding
-        return embedding, self._load([head], self._home, is_table=True)
+        return embedding, self._load([head], self._home, is_table=True, keeps_floats=keeps_floats)
 
     def _load_table(self, weight: LinearWeight) -> DenseLinear:
         """Looking a token up takes floats, so an embedding is never quantized."""
@@ -148,7 +155,8 @@ class TorchWeights:
         experts = read_expert_stacks(self._context.checkpoint, op)
         device = self.device_of(op.name)
         return nn.ModuleList(
-            nn.ModuleList(self._load(stack, device) for stack in expert) for expert in experts
+            GroupedLinear([self._load(stack, device).packed for stack in same_part])
+            for same_part in zip(*experts, strict=True)
         )
 
     def _load(
@@ -157,13 +165,18 @@ class TorchWeights:
         device: torch.device,
         is_table: bool = False,
         keeps_floats: bool = False,
-    ) -> nn.Module:
+    ) -> DenseLinear | QuantizedLinear:
+        quantize = self._context.config.quantize
         floats = [weight for weight in stack if isinstance(weight, Dense)]
-        if floats and (keeps_floats or self._context.config.quantize == "none"):
+        if floats and (keeps_floats or quantize == "none"):
             return self._load_floats(floats, device)
+        if floats and quantize == "fp8":
+            dense = self._load_floats(floats, device)
+            return QuantizedLinear(rounded_to_float8(dense.weight, dense.bias), self._dtype)
         widths = [weight.outputs for weight in stack]
         matrix = self._packer.pack(stack, is_table)
-        return QuantizedLinear(matrix, widths, stack[0].inputs, self._dtype).to(device)
+        weight = from_matrix(matrix, widths, stack[0].inputs, self._dtype)
+        return QuantizedLinear(weight, self._dtype).to(device)
 
     def _load_floats(self, stack: Sequence[Dense], device: torch.device) -> DenseLinear:
         # A CPU computes in float32, but `dtype` rounds the weights there too.

@@ -36,9 +36,7 @@ class WorkRoom(NamedTuple):
         runs = min(tokens, sequences + tokens // run_tokens)
         splits = min(runs, ceil_div(max_parts, 2))
         window = max(group.window for group in spec.groups)
-        return cls(
-            run_tokens, max_parts, runs + max_parts, splits, window
-        )
+        return cls(run_tokens, max_parts, runs + max_parts, splits, window)
 
     def plan(self, offsets: Ints, ends: Ints) -> tuple[Ints, Ints]:
         """The items and the splits, from each token's place in its chunk and its context's end.

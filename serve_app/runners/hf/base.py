@@ -12,7 +12,8 @@ from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.packing import Packer
 from serve_app.backends.cpu.sampler import CpuSampler
 from serve_app.backends.torch import devices
-from serve_app.backends.torch.checks import use_gptq_kernel
+from serve_app.backends.torch.packing import from_matrix
+from serve_app.backends.torch.product_checks import use_product_kernels
 from serve_app.backends.torch.sampler import TorchSampler
 from serve_app.backends.torch.transfer import raising_memory_error
 from serve_app.engine.sampling import Sampler
@@ -43,6 +44,7 @@ class TransformersRunner(BaseRunner):
         super().__init__(context)
         transformers.utils.logging.disable_progress_bar()
         self.devices = devices.open_devices(context.config)
+        self.fast_paths = self.devices.fast_paths
         on_cpu = self.device == "cpu"
         self.sampler: Sampler = CpuSampler(context.team) if on_cpu else TorchSampler(self.devices)
         folder = context.checkpoint.path
@@ -107,7 +109,7 @@ class TransformersRunner(BaseRunner):
     def _wrap(self, matrix: Matrix, outputs: int, inputs: int) -> nn.Module:
         if self.device == "cpu":
             return KernelLinear(matrix, outputs, inputs, self.context.team)
-        return UnpackingLinear(matrix, [outputs], inputs, self.dtype)
+        return UnpackingLinear(from_matrix(matrix, [outputs], inputs, self.dtype), self.dtype)
 
     def _pack_linear_layers(self) -> None:
         if self.device != "cpu" and self.context.config.quantize == "none":
@@ -136,8 +138,7 @@ class TransformersRunner(BaseRunner):
                 parameter.data = parameter.data.to(dtype, copy=on_cpu)
         if not on_cpu:
             place_model(self.model, self.devices, self.context.config.gpu_split)
-            if self.devices.has_triton:
-                use_gptq_kernel(self.model)
+            use_product_kernels(self.model, self.devices)
         else:
             # torch's idle threads spin against ours, so it gets them only for work such as experts.
             experts = any(p.dim() == 3 and p.numel() > 1 << 20 for p in self.model.parameters())

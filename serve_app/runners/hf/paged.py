@@ -111,3 +111,4 @@ class PagedRunner(TransformersRunner):
             self.executor.prepare()
             self.cache_spec = self.executor.cache.spec
             self.block_count = self.executor.cache.block_count
+            self.can_overlap = True

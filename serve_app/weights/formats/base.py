@@ -16,13 +16,13 @@ _PIECE = 1 << 20  # numbers read at once, which bounds the memory that loading n
 
 BlockType: TypeAlias = Literal["FLOAT8", "INT8", "INT4", "INT5", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 LOADED_BITS: dict[BlockType, tuple[float, float]] = {  # with the scales: on a CPU, and on a GPU
-    "INT8": (8.75, 8.75),
-    "INT4": (4.75, 4.75),
-    "INT5": (5.75, 8.75),
-    "Q4_K": (4.625, 6.25),
-    "Q5_K": (5.625, 10.25),
-    "Q6_K": (6.5625, 10.5),
-    "MXFP4": (4.25, 9.25),
+    "INT8": (8.75, 9),
+    "INT4": (4.75, 5),
+    "INT5": (5.75, 9),
+    "Q4_K": (4.625, 5),
+    "Q5_K": (5.625, 9),
+    "Q6_K": (6.5625, 10),
+    "MXFP4": (4.25, 5),
 }
 
 
