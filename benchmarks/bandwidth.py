@@ -35,10 +35,11 @@ class Decoder:
     def __init__(self, name: str, source: object, quantize: Any = "none") -> None:
         self.name = name
         config = ModelConfig(source=str(source), quantize=quantize, runner="fused", speculate=False)
-        self._engine: Any = load_engine(describe(config))
+        self._engine = load_engine(describe(config))
         self._engine.add(Job(list(range(100, 116)), SamplingParams(None, temperature=0.8, seed=0)))
         self._engine.step()
-        weights = self._engine.runner.backend.weights
+        runner: Any = self._engine.runner
+        weights = runner.backend.weights
         read = [weights.head, *(matrix for own in weights.linears.values() for matrix in own)]
         for op, experts in weights.experts.items():
             read += experts[0] * op.top_k

@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -41,10 +40,10 @@ class Server(NamedTuple):
     process: psutil.Process
     engine_thread_file: Path
 
-    def cpu_s(self) -> Counter[str]:
+    def cpu_s(self) -> dict[str, float]:
         """By role, without the engine's thread."""
         engine_thread = int(self.engine_thread_file.read_text())
-        seconds = Counter[str]()
+        seconds = dict.fromkeys(_ROLES, 0.0)
         for process in self.process.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 command = "".join(process.cmdline()[:1])
@@ -93,7 +92,7 @@ def serving(checkout: Path, streams: int) -> Iterator[Server]:
             "XDG_STATE_HOME": name,
             "ENGINE_THREAD_FILE": str(folder / "thread"),
         }
-        command = [Path(sys.executable).with_name("tokenray"), "serve", folder / "config.yaml"]
+        command = [str(Path(sys.executable).with_name("tokenray")), "serve", f"{name}/config.yaml"]
         with (folder / "log").open("w") as log:
             process = psutil.Popen(
                 command, cwd=checkout, env=environment, stdout=log, stderr=subprocess.STDOUT
@@ -137,7 +136,9 @@ async def chat(port: int, rounds: int, tokens: int) -> list[float]:
     return pauses
 
 
-def run(server: Server, clients: int, rounds: int, tokens: int) -> tuple[Counter[str], list[float]]:
+def run(
+    server: Server, clients: int, rounds: int, tokens: int
+) -> tuple[dict[str, float], list[float]]:
     """The CPU seconds that it took, and the pauses."""
 
     async def all_clients() -> list[list[float]]:
@@ -145,7 +146,8 @@ def run(server: Server, clients: int, rounds: int, tokens: int) -> tuple[Counter
 
     before = server.cpu_s()
     pauses = uvloop.run(all_clients())
-    return server.cpu_s() - before, list(itertools.chain.from_iterable(pauses))
+    taken = {role: seconds - before[role] for role, seconds in server.cpu_s().items()}
+    return taken, list(itertools.chain.from_iterable(pauses))
 
 
 def measure(server: Server, requests: int, streams: int, tokens: int) -> dict[str, float]:
@@ -154,7 +156,7 @@ def measure(server: Server, requests: int, streams: int, tokens: int) -> dict[st
     for clients in (1, 16):
         rounds = requests // clients
         cpu_s, _ = run(server, clients, rounds, _SHORT_TOKENS)
-        for role, seconds in [("all", cpu_s.total()), *((role, cpu_s[role]) for role in _ROLES)]:
+        for role, seconds in [("all", sum(cpu_s.values())), *cpu_s.items()]:
             milliseconds = 1000 * seconds / (clients * rounds)
             figures[f"CPU ms a request, {clients} at once: {role}"] = milliseconds
     start = time.perf_counter()

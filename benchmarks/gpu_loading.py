@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from benchmarks.isolation import in_new_process
-from benchmarks.loading import LLAMA_8B, write_random_llama
+from benchmarks.random_gptq import LLAMA_8B, write_random_gptq
 from benchmarks.random_models import random_model, save_model
 from serve_app.assemble import open_model
 from serve_app.backends.torch.devices import Devices
@@ -50,9 +50,8 @@ class MetaGpu(Devices):
 def write_checkpoints(folder: Path, layers: int) -> None:
     """Of Llama 8B's widths."""
     (folder / "gptq").mkdir()
-    shape = LLAMA_8B._replace(num_hidden_layers=layers, vocab_size=_VOCABULARY)
-    write_random_llama(folder / "gptq", shape)
     sizes = {"num_hidden_layers": layers, "vocab_size": _VOCABULARY}
+    write_random_gptq(folder / "gptq", LLAMA_8B | sizes)
     model = random_model("llama-8b", torch.float16, "meta", **sizes).to_empty(device="cpu")
     for parameter in model.parameters():
         parameter.fill_(0.01)

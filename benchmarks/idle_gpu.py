@@ -104,7 +104,7 @@ class IdleGpuRunner(BaseRunner):
 
 def idle_engine(max_batch: int) -> Engine:
     sizes = {"hidden_size": 8, "vocab_size": VOCABULARY, "max_position_embeddings": 16384}
-    settings = {"runner": f"{__name__}:IdleGpuRunner", "kv_cache_gb": 0.1}
+    settings: dict[str, Any] = {"runner": f"{__name__}:IdleGpuRunner", "kv_cache_gb": 0.1}
     with tempfile.TemporaryDirectory() as folder:
         save_model(random_model("llama-tiny", torch.float16, "cpu", **sizes), Path(folder))
         with patch.object(devices, "open_devices", lambda config: _IdleGpu()):

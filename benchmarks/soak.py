@@ -1,4 +1,4 @@
-"""Twice the server's capacity, with rude clients and a replica killed every 30 s: `make soak`."""
+"""Twice the server's capacity, with rude clients, kills and changes of models: `make soak`."""
 
 import argparse
 import asyncio
@@ -6,7 +6,8 @@ import random
 import sys
 import time
 from collections import Counter
-from itertools import pairwise, product
+from contextlib import suppress
+from itertools import cycle, islice, pairwise, product
 from typing import Any
 
 import aiohttp
@@ -22,6 +23,7 @@ _REPLICAS = 2
 _MAX_BATCH = 4
 _MAX_QUEUE = 4
 _KILL_EVERY_S = 30
+_GUEST = "guest"  # a model that comes and goes
 _WARM_UP_S = 45
 _TIMEOUT_S = 120
 _PROMPTS = ["Why is the sky blue?", "Describe a harbour at night.", "How is paper made?"]
@@ -30,8 +32,11 @@ _PROMPTS = ["Why is the sky blue?", "Describe a harbour at night.", "How is pape
 class Soak:
     """One run against one server: its load, its kills, and the faults that it has found."""
 
-    def __init__(self, server: Server, http: aiohttp.ClientSession, clients: Clients) -> None:
+    def __init__(
+        self, server: Server, source: str, http: aiohttp.ClientSession, clients: Clients
+    ) -> None:
         self._server = server
+        self._source = source
         self._http = http
         self._clients = clients
         self._expected: dict[tuple[str, str], str] = {}
@@ -46,10 +51,14 @@ class Soak:
         clients = asyncio.gather(*(self._client(stop) for _ in range(2 * capacity)))
         await asyncio.sleep(_WARM_UP_S)  # the KV caches fill
         before = await asyncio.to_thread(memory_mb, self._server.pid)
-        for _ in range(int(seconds // _KILL_EVERY_S)):
+        others = cycle(
+            [self._kill_tokenizer, self._add_model, self._change_model, self._remove_model]
+        )
+        for disturb in islice(others, int(seconds // _KILL_EVERY_S)):
             psutil.Process(random.choice(await self._replicas())["pid"]).kill()
-            self.outcomes["kills"] += 1
-            await asyncio.sleep(_KILL_EVERY_S)
+            self.outcomes["replicas killed"] += 1
+            await asyncio.sleep(_KILL_EVERY_S / 2)
+            await asyncio.gather(disturb(), asyncio.sleep(_KILL_EVERY_S / 2))
         stop.set()
         await clients
         await asyncio.sleep(2)
@@ -66,6 +75,32 @@ class Soak:
         pause_s = max(b - a for a, b in pairwise(await self._arrivals(500, 100, kill=True)))
         report = f"A kill paused a stream for {pause_s:.2f} s; its prompt takes {prefill_s:.2f} s"
         self._expect(pause_s <= prefill_s + 0.5, report)
+
+    async def _kill_tokenizer(self) -> None:
+        family = psutil.Process(self._server.pid).children(recursive=True)
+        [tokenizer] = [process for process in family if ":tokenizer" in _title(process)]
+        tokenizer.kill()
+        self.outcomes["tokenizers killed"] += 1
+
+    async def _add_model(self, max_context: int = 512) -> None:
+        entry = {"source": self._source, "quantize": "int8", "threads": 1, "kv_cache_gb": 0.02}
+        await self._change_models("PUT", json=entry | {"max_context": max_context})
+        body = {"model": _GUEST, "prompt": "Once", "max_tokens": 4}
+        async with self._http.post("/v1/completions", json=body) as reply:
+            if reply.status != 200:
+                self.faults.append(f"an added model answered {await reply.text()}")
+
+    async def _change_model(self) -> None:
+        await self._add_model(max_context=256)
+
+    async def _remove_model(self) -> None:
+        await self._change_models("DELETE")
+
+    async def _change_models(self, method: str, **options: Any) -> None:
+        async with self._http.request(method, f"/admin/models/{_GUEST}", **options) as reply:
+            if not reply.ok:
+                self.faults.append(f"{method} of a model: {await reply.text()}")
+        self.outcomes["changes of models"] += 1
 
     async def _arrivals(self, prompt_tokens: int, length: int, kill: bool) -> list[float]:
         prompt = random.choices(range(1000, 20_000), k=prompt_tokens)
@@ -101,8 +136,7 @@ class Soak:
 
     async def _status(self) -> Any:
         async with self._http.get("/status") as reply:
-            [model] = (await reply.json())["models"].values()
-        return model
+            return (await reply.json())["models"][self._source]
 
     async def _replicas(self) -> Any:
         async with asyncio.timeout(_TIMEOUT_S):
@@ -116,10 +150,16 @@ class Soak:
             self.faults.append(report)
 
 
-async def _run(server: Server, seconds: float) -> Soak:
+def _title(process: psutil.Process) -> str:
+    with suppress(psutil.NoSuchProcess):
+        return "".join(process.cmdline()[:1])
+    return ""
+
+
+async def _run(server: Server, source: str, seconds: float) -> Soak:
     http = aiohttp.ClientSession(server.address, connector=aiohttp.TCPConnector(force_close=True))
     async with http, grpc.aio.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
-        soak = Soak(server, http, Clients(http, channel))
+        soak = Soak(server, source, http, Clients(http, channel))
         await soak.load(seconds)
         await soak.pause_of_a_kill()
     return soak
@@ -128,7 +168,7 @@ async def _run(server: Server, seconds: float) -> Soak:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=int, default=10, help="an even number")
     args = parser.parse_args()
     model = ModelConfig(
         source=args.model,
@@ -140,7 +180,7 @@ def main() -> None:
         autoscaling={"min_replicas": _REPLICAS},
     )
     with serving(model, config_file="examples/jina.yaml") as server:
-        soak = asyncio.run(_run(server, 60 * args.minutes))
+        soak = asyncio.run(_run(server, args.model, 60 * args.minutes))
     print(*(f"{count} {outcome}" for outcome, count in soak.outcomes.most_common()), sep=", ")
     print(f"{len(soak.faults)} faults", *soak.faults[:20], sep="\n")
     sys.exit(bool(soak.faults))

@@ -14,7 +14,7 @@ import numpy as np
 try:
     from serve_app.runners.native import FusedRunner
 except ImportError:
-    from serve_app.runners.fused.runner import FusedRunner  # type: ignore[no-redef]
+    from serve_app.runners.fused.runner import FusedRunner  # type: ignore[no-redef, import-not-found]
 
 _STEP_S = 0.007
 _WORDS = range(260, 1024)  # in SmolLM's vocabulary, these tokens are whole characters

@@ -29,7 +29,7 @@ def check(document: Document) -> None:
     warning = document.exposure_warning()
     if not document.all_args:
         raise SetupError(f"{document.origin} has no application of 'import_path: serve_app:build'")
-    plans = _plan_together(document, Machine(available_memory(), _gpu_memories()))
+    plans = _plan_together(document, _this_machine())
     print_table(_COLUMNS, [_row(spec, plan) for spec, plan in plans])
     print("Sizes are estimates for this machine, and leave out the KV cache.")
     if warning:
@@ -73,7 +73,8 @@ def _row(spec: ModelSpec, plan: ModelPlan) -> list[object]:
         runner += " (decided at load)"
     device = plan.device
     if spec.config.gpu_share:
-        device += f" (gpu: {spec.config.gpu_share:g})"
+        split = ", tensor parallel" if spec.config.tensor_parallel else ""
+        device += f" (gpu: {spec.config.gpu_share:g}{split})"
     card = spec.card
     weights = _gib(plan.weight_bytes)
     fits = _VERDICTS[plan.fits]
@@ -103,10 +104,12 @@ def _tool_format(spec: ModelSpec) -> str:
         return "unknown"
 
 
-def _gpu_memories() -> list[int]:
+def _this_machine() -> Machine:
     if not shutil.which("nvidia-smi"):
-        return []  # without the seconds that torch takes to load
+        return Machine(available_memory())  # without the seconds that torch takes to load
     import torch
 
-    count = torch.cuda.device_count()
-    return [torch.cuda.get_device_properties(index).total_memory for index in range(count)]
+    from serve_app.backends.torch.devices import has_float8
+
+    cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    return Machine(available_memory(), [card.total_memory for card in cards], has_float8(cards))

@@ -27,7 +27,7 @@ class _Metric:
     ) -> None:
         self._name = name
         self._description = description
-        self._labels = ("model", *labels)
+        self._labels: Any = ("model", *labels)  # Ray's annotations allow only one
         self._buckets = buckets
         arguments = PREFIX + name, description, self._labels
         self.own: Any = (
@@ -146,7 +146,8 @@ async def _export_gauges(
         name: ray_metrics.Gauge(f"tokenray_{name}", description, tag_keys=("model",))
         for name, description in descriptions.items()
     }
-    fast_path = ray_metrics.Gauge("tokenray_fast_path", FAST_PATH, tag_keys=("model", "path"))
+    labels: Any = "model", "path"
+    fast_path = ray_metrics.Gauge("tokenray_fast_path", FAST_PATH, tag_keys=labels)
     while True:  # Ray stops exporting a gauge that is not set again
         values = read()
         for name, gauge in gauges.items():

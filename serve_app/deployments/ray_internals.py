@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 import ray
-from ray import _raylet
 from ray._common.usage.usage_lib import is_ray_init_cluster
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from ray.serve import Application
@@ -24,6 +23,8 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.errors import first_line
+
+_raylet: Any = ray._raylet  # its stubs leave most of it out
 
 HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
 _NAMESPACE = "serve"  # of Serve's actors

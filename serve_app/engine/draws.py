@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,6 @@ _RECORD = struct.Struct("4dQ3d")  # as such a row, but with the seed in the rand
 _MAX_TOP_K = 2**24  # beyond any vocabulary, and exact in float32
 _INCREMENT = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
-
-_State = TypeVar("_State", int, NDArray[np.uint64])
 
 
 def draw_record(params: SamplingParams) -> bytes:
@@ -46,14 +44,15 @@ def draws_at(records: Sequence[bytes], positions: Sequence[int]) -> NDArray[np.f
 
 def uniform(seed: int, position: int) -> float:
     """A number in [0, 1): the SplitMix64 generator, started from the mixed seed, at `position`."""
-    return (_mix(_first_state(seed) + position * _INCREMENT & _MASK) >> 11) / 2**53
+    return int(_mix(_first_state(seed) + position * _INCREMENT & _MASK) >> 11) / 2**53
 
 
 def _first_state(seed: int) -> int:
-    return _mix(seed & _MASK) + _INCREMENT & _MASK
+    return int(_mix(seed & _MASK)) + _INCREMENT & _MASK
 
 
-def _mix(state: _State) -> _State:
+def _mix(state: Any) -> Any:
+    """Of an integer, or of an array of uint64."""
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
     return state ^ state >> 31

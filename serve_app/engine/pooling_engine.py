@@ -71,7 +71,7 @@ class PoolingEngine(Engine):
             self._start_texts(inputs)
         super().step()
         for handle in list(self._jobs):
-            self._collect(handle)
+            self._gather_vectors(handle)
 
     def _start_texts(self, inputs: _Inputs) -> None:
         """Each job fills an equal part of a step, so that a new one is never far from its turn."""
@@ -84,7 +84,7 @@ class PoolingEngine(Engine):
             inputs.started[text] = index
             self.scheduler.add(text)
 
-    def _collect(self, handle: Sequence) -> None:
+    def _gather_vectors(self, handle: Sequence) -> None:
         inputs = self._jobs[handle]
         for text in [text for text in inputs.started if text.progress.is_last]:
             if text.progress.error:

@@ -104,7 +104,8 @@ def unpacked_pieces(weight: PackedWeight, dtype: torch.dtype) -> Iterator[Tensor
         return
     step = max(1, _PIECE // weight.columns)
     groups = torch.arange(weight.columns, device=weight.codes.device) // weight.group
-    for codes, scales in zip(weight.codes.split(step), weight.scales.split(step, 1), strict=True):
+    pieces = torch.split(weight.codes, step), torch.split(weight.scales, step, 1)
+    for codes, scales in zip(*pieces, strict=True):
         levels = _levels(codes, weight.kind)[:, : weight.columns]
         records = scales.float().transpose(0, 1)[:, groups]
         scale, second = records[..., 0], records[..., -1]

@@ -28,7 +28,7 @@ class NormWeights(NamedTuple):
 class Heads(NamedTuple):
     """What happens to an attention layer's projections before it attends."""
 
-    count: int  # of query heads
+    queries: int  # heads
     gated: bool = False  # each query head is followed by as many gates
     query_norm: NormWeights | None = None
     key_norm: NormWeights | None = None
@@ -86,7 +86,7 @@ def prepare_heads(qkv: Tensor, heads: Heads, cache: Tensor, layout: Layout) -> T
     block, kv_heads, dim = cache.shape[2:]
     vectors = torch.unflatten(qkv, 1, (-1, dim))
     step = 2 if heads.gated else 1
-    query, others = torch.tensor_split(vectors, [step * heads.count], 1)
+    query, others = torch.tensor_split(vectors, [step * heads.queries], 1)
     query = _rotate(_norm(query[:, ::step], heads.query_norm), heads.angles)
     if heads.query_scales is not None:
         query = query * heads.query_scales[:, None, None].to(query.dtype)

@@ -7,6 +7,7 @@ are still queued. So this leaves everything running, and works on the proxies.
 import asyncio
 import time
 from contextlib import suppress
+from typing import Any
 
 from ray.exceptions import GetTimeoutError, RayActorError
 from ray.serve.exceptions import RayServeException
@@ -43,7 +44,7 @@ def wait_for_open_requests(limit_s: float) -> bool:
 async def save_usage(applications: list[str]) -> None:
     """An ingress reports its counts once a second, so the last requests' are not yet stored."""
     for application in applications:
-        ingress = ray_internals.new_handle("ingress", application)
+        ingress: Any = ray_internals.new_handle("ingress", application)
         with suppress(RayServeException, TimeoutError):
             async with asyncio.timeout(_SAVE_TIMEOUT_S):
                 await ingress.broadcast("flush_usage").results_async()

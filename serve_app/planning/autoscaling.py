@@ -85,7 +85,7 @@ def frontend_autoscaling(
 
     Serve spreads replicas over the nodes, so each node starts with one.
     """
-    settings = {
+    settings: dict[str, Any] = {
         "min_replicas": nodes,
         "max_replicas": max(nodes, int(cores // _CORES_PER_FRONTEND_REPLICA)),
         "target_ongoing_requests": target_requests,

@@ -35,6 +35,7 @@ def test_a_layer_is_ten_launches(family, four_bits, tmp_path, use_gpus):
         return names
 
     use_gpus(CpuAsGpus(devices=[DEVICE], has_triton=False))
+    launches(1)  # the very first product also makes its counters
     one, three = launches(1), launches(3)
     assert len(three) - len(one) == 2 * 10, three
 

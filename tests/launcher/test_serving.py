@@ -12,7 +12,6 @@ import tempfile
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -78,13 +77,10 @@ def test_ctrl_c_finishes_running_and_queued_requests_and_leaves_no_process(model
     environment = faults.environment | {"PYTHONPATH": str(ROOT)}
     with ThreadPoolExecutor() as threads, launched(BIN, tmp_path, config, **environment) as server:
         descendants = wait_until_serving(server)
-        # Ray's dashboard is what would ask the cloud metadata addresses, but for this file.
-        homes = {
-            p.environ()["HOME"] for p in descendants if "dashboard.py" in " ".join(p.cmdline())
-        }
-        [home] = map(Path, homes)
-        assert home.name.startswith("tokenray-")
-        assert (home / "ray_bootstrap_config.yaml").exists()
+        # Ray's dashboard is what would ask the cloud metadata addresses.
+        commands = " ".join(word for process in descendants for word in process.cmdline())
+        assert "gcs_server" in commands
+        assert "dashboard.py" not in commands
 
         with server.socket("/api/v1/stream"):  # an idle socket must not hold the server up
             with faults.brake("tiny"):
@@ -99,7 +95,27 @@ def test_ctrl_c_finishes_running_and_queued_requests_and_leaves_no_process(model
             assert second.result()[-1].usage.completion_tokens == 5
             assert server.process.wait(120) == 0
         assert living(descendants) == []
-        assert not home.exists()
+
+
+@pytest.mark.slow
+def test_the_launcher_says_why_and_exits_when_the_raylet_dies(model, tmp_path):
+    with launched(BIN, tmp_path, write_config(tmp_path, [model])) as server:
+        descendants = wait_until_serving(server)
+        [raylet] = [process for process in descendants if process.name() == "raylet"]
+        raylet.kill()
+        assert server.process.wait(60) == 1
+        assert "Ray's raylet was ended by SIGKILL, so the server stops" in server.shown()
+        assert living(descendants) == []
+
+
+@pytest.mark.slow
+def test_ray_does_not_outlive_a_launcher_that_is_killed(model, tmp_path):
+    with launched(BIN, tmp_path, write_config(tmp_path, [model])) as server:
+        descendants = wait_until_serving(server)
+        for process in descendants:  # frozen, they could not notice by themselves
+            process.suspend()
+        server.process.kill()
+        wait_for(lambda: living(descendants) == [], 30)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.arithmetic import ceil_div
+from serve_app.engine.draws import UNIFORM
 from serve_app.engine.sampling import (
     NO_TOKEN,
     SampleRows,
@@ -52,7 +53,7 @@ class CpuSampler:
         width = (ceil_div(logits.shape[1], LANES) + 1) * LANES
         if self._scratch.shape[2] != width:
             self._scratch = np.empty((self._team.size, 2, width), np.float32)
-        draws = next_draws(sequences)[:, : len(DRAW)].copy().view(DRAW).ravel()
+        draws = next_draws(sequences)[:, : UNIFORM + 1].copy().view(DRAW).ravel()
         tokens = np.empty(len(sequences), np.int64)
         self._team.run(sample, logits, draws, self._scratch, tokens, alone=len(sequences) == 1)
         chosen: list[int] = tokens.tolist()

@@ -100,7 +100,7 @@ class CudaGpus(Devices):
         self.all = [torch.device("cuda", index) for index in own]
         self.totals = [cards[index].total_memory for index in own]
         self.has_bfloat16 = all(card.major >= 8 for card in cards)
-        self.has_float8 = all((card.major, card.minor) >= (8, 9) for card in cards)
+        self.has_float8 = has_float8(cards)
         for device, limit, total in zip(self.all, self.limits, self.totals, strict=True):
             torch.cuda.set_per_process_memory_fraction(limit / total, device)
         self._recorders: dict[torch.device, tuple[Any, Any]] = {}
@@ -157,6 +157,10 @@ class AppleGpu(Devices):
     def peak(self, work: Callable[[], object]) -> list[int]:
         work()  # MPS records no peak, but its allocator keeps what it has taken
         return [torch.mps.driver_allocated_memory()]
+
+
+def has_float8(cards: Sequence[Any]) -> bool:
+    return all((card.major, card.minor) >= (8, 9) for card in cards)
 
 
 def open_devices(config: EngineConfig) -> Devices:

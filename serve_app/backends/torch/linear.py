@@ -1,6 +1,6 @@
 """Linear layers on a torch device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
 from operator import attrgetter
 from types import ModuleType
@@ -14,6 +14,8 @@ from serve_app.kernels import packed
 from serve_app.kernels.packed import TENSOR_FIELDS, Choices, PackedWeight
 from serve_app.weights.arrays import to_torch
 from serve_app.weights.formats.base import Dense
+
+Multiply = Callable[[Tensor, PackedWeight, Tensor], None]
 
 
 class DenseLinear(nn.Module):
@@ -64,7 +66,7 @@ class QuantizedLinear(PackedModule):
         self.out_features = weight.outputs
         self.in_features = weight.inputs
         self.dtype = dtype  # of its inputs
-        self.multiply = packed.multiply  # or a CUDA kernel, once it has been checked
+        self.multiply: Multiply = packed.multiply  # or a CUDA kernel, once it has been checked
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         rows = x.reshape(-1, self.in_features)

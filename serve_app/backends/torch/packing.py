@@ -1,6 +1,7 @@
 """Weights in the layout of the GPU's products, from the CPU's matrices or from floats."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +42,9 @@ def from_matrix(
     grid = matrix.grid(rows)
     scales = grid.scales.astype(np.float32)
     if kind in ("fp4", "fp8"):
-        fields = [2 * scales if kind == "fp4" else scales]  # the CPU's levels are doubled
+        fields: list[Any] = [
+            2 * scales if kind == "fp4" else scales
+        ]  # the CPU's levels are doubled
     else:
         fields = [scales, grid.zeros if grid.minimums is None else center * scales - grid.minimums]
     records = torch.from_numpy(np.stack([field.T for field in fields], -1)).contiguous()
@@ -60,7 +63,8 @@ def from_matrix(
 def rounded_to_float8(weight: Tensor, bias: Tensor | None) -> PackedWeight:
     """With one scale for each output."""
     inputs = weight.shape[1]
-    codes, scales = zip(*map(round_rows, weight.split(max(1, _PIECE // inputs))), strict=True)
+    pieces = torch.split(weight, max(1, _PIECE // inputs))
+    codes, scales = zip(*map(round_rows, pieces), strict=True)
     as_bytes = torch.cat([piece.view(torch.uint8) for piece in codes])
     group = max(TILE, 1 << (inputs - 1).bit_length())
     return PackedWeight("fp8", as_bytes, inputs, torch.cat(scales)[None], group, bias=bias)

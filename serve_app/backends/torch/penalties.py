@@ -47,7 +47,7 @@ class TokenCounts:
         rows = self._rows_of([sequence.serial for sequence in sequences])
         lengths = np.array([len(sequence.tokens) for sequence in sequences])
         starts = rows * self._vocabulary
-        places = starts + [sequence.tokens[-1] for sequence in sequences]
+        places = starts + np.array([sequence.tokens[-1] for sequence in sequences], np.intp)
         amounts = np.full(len(rows), _IN_ANSWER)
         is_new = self._lengths[rows] + 1 != lengths
         if is_new.any():

@@ -1,17 +1,14 @@
 """Comparing the products' kernels with their references, for each variant of a model's weights."""
 
-from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from serve_app.backends.torch.checks import mismatch, noise, require_match, require_no
 from serve_app.backends.torch.devices import Devices
-from serve_app.backends.torch.linear import GroupedLinear, QuantizedLinear
+from serve_app.backends.torch.linear import GroupedLinear, Multiply, QuantizedLinear
 from serve_app.kernels import packed
 from serve_app.kernels.packed import PackedWeight
-
-Multiply = Callable[[Tensor, PackedWeight, Tensor], None]
 
 _ROW_COUNTS = 3, 70, 260  # for a short tile, for tall ones, and for cuBLAS
 _CHOICE_COUNTS = 2, 18  # a matrix, on average: for short tiles, and for tall ones

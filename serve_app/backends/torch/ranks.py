@@ -87,7 +87,7 @@ def join(rank: int, config: EngineConfig, folder: Path) -> None:
         torch.cuda.set_device(rank)
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if config.device == "cuda" else "gloo",
-        store=distributed.FileStore(str(folder / "store"), config.rank_count),
+        init_method=(folder / "store").as_uri(),
         rank=rank,
         world_size=config.rank_count,
         timeout=_LONGEST_WAIT,

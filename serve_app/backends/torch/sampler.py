@@ -86,7 +86,7 @@ def _launch(
         changes = counts.changes([sequences[row] for row in penalized])
         settings[penalized, COUNTS_ROW] = changes.rows
         arrays |= {"cleared": changes.cleared_rows, "at": changes.places, "by": changes.amounts}
-    masks = []
+    masks: list[NDArray[np.int32]] = []
     for row in constrained:
         if grammar := sequences[row].grammar:
             settings[row, MASK_ROW] = len(masks)

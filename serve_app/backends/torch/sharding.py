@@ -178,7 +178,8 @@ class Shard:
     def _equal_part(self, count: int, what: str) -> Indices:
         if count % self._ranks:
             raise self._refusal(what)
-        return np.arange(count).reshape(self._ranks, -1)[self.rank]
+        each = count // self._ranks
+        return np.arange(self.rank * each, (self.rank + 1) * each)
 
     def _refusal(self, what: str) -> SetupError:
         return SetupError(

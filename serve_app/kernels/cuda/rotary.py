@@ -17,12 +17,12 @@ _NUMBERS = 1024  # of each program
 def prepare_heads(qkv: Tensor, heads: Heads, cache: Tensor, layout: Layout) -> Tensor:
     tokens = len(qkv)
     block, kv_heads, dim = cache.shape[2:]
-    query = qkv.new_empty(tokens, heads.count, dim)
+    query = qkv.new_empty(tokens, heads.queries, dim)
     width = triton.next_power_of_2(dim)
     vectors = max(1, _NUMBERS // width)
     query_stride = 2 * dim if heads.gated else dim
-    keys_at = heads.count * query_stride
-    programs = triton.cdiv(tokens * heads.count, vectors)
+    keys_at = heads.queries * query_stride
+    programs = triton.cdiv(tokens * heads.queries, vectors)
     if qkv.shape[1] > keys_at:
         programs += triton.cdiv(tokens * kv_heads, vectors)
     cos, sin = heads.angles or (None, None)
@@ -31,7 +31,7 @@ def prepare_heads(qkv: Tensor, heads: Heads, cache: Tensor, layout: Layout) -> T
             qkv, query, cache[0], cache[1], layout.positions, layout.sequences, layout.tables,
             cos, sin, heads.query_scales, *_operands(heads.query_norm), *_operands(heads.key_norm),
             *_operands(heads.value_norm), tokens, qkv.stride(0), layout.tables.stride(0),
-            HEADS=heads.count, KV_HEADS=kv_heads, DIM=dim, QUERY_STRIDE=query_stride,
+            HEADS=heads.queries, KV_HEADS=kv_heads, DIM=dim, QUERY_STRIDE=query_stride,
             VALUES_AT=qkv.shape[1] - kv_heads * dim, PAIRS=0 if cos is None else cos.shape[1],
             BLOCK=block, LARGEST=torch.finfo(cache.dtype).max if cache.itemsize == 1 else 0.0,
             WIDTH=width, VECTORS=vectors,

@@ -87,7 +87,9 @@ class T5Runner(GenericRunner):
         lengths = [len(prompt.tokens) for prompt in prompts]
         hidden = self._run_stack(self.model.encoder, prompts)
         for layer, block in enumerate(self.model.decoder.block):
-            parts = _keys_and_values(block.layer[1].EncDecAttention, hidden).split(lengths, dim=2)
+            parts = torch.split(
+                _keys_and_values(block.layer[1].EncDecAttention, hidden), lengths, 2
+            )
             for answer, part in zip(answers, parts, strict=True):
                 answer.of_prompt[layer] = part.contiguous()
 
@@ -116,8 +118,8 @@ class T5Runner(GenericRunner):
                 attend = partial(_attend_to_prompt, block.layer[1].EncDecAttention, layer, texts)
                 hidden = _add(hidden, block.layer[1], attend)
             hidden = _add(hidden, block.layer[-1], block.layer[-1].DenseReluDense)
-        hidden = stack.final_layer_norm(hidden)
-        return hidden
+        normed: Tensor = stack.final_layer_norm(hidden)
+        return normed
 
     def _choose_adapters(self, texts: Sequence[_Text], counts: Sequence[int]) -> None:
         of_rows = torch.tensor(np.repeat([text.adapter for text in texts], counts))
@@ -152,7 +154,7 @@ def _position_bias(module: Any, text: _Text) -> Tensor:
 def _attend_to_own(
     module: Any, layer: int, texts: Sequence[_Text], biases: Sequence[Tensor], hidden: Tensor
 ) -> Tensor:
-    seen = list(_keys_and_values(module, hidden).split([len(t.tokens) for t in texts], dim=2))
+    seen = list(torch.split(_keys_and_values(module, hidden), [len(t.tokens) for t in texts], 2))
     if module.is_decoder:
         for index, text in enumerate(texts):
             earlier = [text.own[layer][:, :, : text.start]] if text.start else []
@@ -172,7 +174,7 @@ def _attend(
     seen: Sequence[Tensor],
     biases: Sequence[Tensor | None],
 ) -> Tensor:
-    queries = _heads(module, module.q(hidden)).split([len(t.tokens) for t in texts], dim=1)
+    queries = torch.split(_heads(module, module.q(hidden)), [len(t.tokens) for t in texts], 1)
     parts = [
         scaled_dot_product_attention(query[None], pair[:1], pair[1:], bias, scale=1.0)[0]
         for query, pair, bias in zip(queries, seen, biases, strict=True)
@@ -186,4 +188,4 @@ def _keys_and_values(module: Any, hidden: Tensor) -> Tensor:
 
 
 def _heads(module: Any, rows: Tensor) -> Tensor:
-    return rows.unflatten(1, (module.n_heads, -1)).transpose(0, 1)
+    return torch.unflatten(rows, 1, (module.n_heads, -1)).transpose(0, 1)

@@ -14,6 +14,7 @@ from transformers.initialization import no_init_weights
 from serve_app.backends.context import LoadContext
 from serve_app.backends.cpu.packing import Packer
 from serve_app.backends.torch import devices
+from serve_app.backends.torch.packing import from_matrix
 from serve_app.backends.torch.transfer import raising_memory_error
 from serve_app.engine.batch import NO_ADAPTER, Batch
 from serve_app.engine.pictures import Picture
@@ -104,8 +105,8 @@ class VisionTower:
                 packed = KernelLinear(packer.pack([weight]), outputs, inputs, context.team)
                 self._model.set_submodule(name, packed)
             elif not isinstance(weight, Dense) or context.config.quantize != "none":
-                unpacking = UnpackingLinear(packer.pack([weight]), [outputs], inputs, self._dtype)
-                self._model.set_submodule(name, unpacking)
+                codes = from_matrix(packer.pack([weight]), [outputs], inputs, self._dtype)
+                self._model.set_submodule(name, UnpackingLinear(codes, self._dtype))
 
     def _load_the_rest(self, context: LoadContext) -> None:
         state = {
