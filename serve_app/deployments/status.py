@@ -15,6 +15,7 @@ from typing import Any, Literal
 from ray.exceptions import RayError
 
 from serve_app.deployments import ray_internals
+from serve_app.deployments.disk import full_disk
 
 _REPLICA_TIMEOUT_S = 2.0
 _CONTROLLER_TIMEOUT_S = 5.0
@@ -98,6 +99,8 @@ def snapshot_of(deployment: dict[str, Any]) -> DeploymentSnapshot:
     # Ray also calls a deployment unhealthy while it replaces a replica that has died.
     failed = deployment["status"] == "DEPLOY_FAILED" or "failed to start" in deployment["message"]
     error = failure_line(deployment["message"]) if failed else None
+    if len(serving) < wanted:  # Ray would blame memory, or give no reason
+        error = full_disk() or error
     if serving:
         return DeploymentSnapshot("ready", "all of them are still busy", error, serving, wanted)
     if error:
