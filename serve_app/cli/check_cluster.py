@@ -92,7 +92,8 @@ class ClusterFile:
         document.validated()
         for args in document.all_args:
             config = parse_config(args)
-            assign_gpus(config.models, Cluster(self._node_gpus, total_gpus=float("inf")))
+            total_gpus = float("inf") if self._node_gpus else 0
+            assign_gpus(config.models, Cluster(self._node_gpus, total_gpus))
             cores = max(resources.get("CPU", float("inf")) for resources in self._resources)
             for model in config.models:
                 if (model.cpus or 0) > cores:

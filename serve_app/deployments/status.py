@@ -98,17 +98,17 @@ def snapshot_of(deployment: dict[str, Any]) -> DeploymentSnapshot:
     serving = [replica["actor_name"] for replica in replicas if replica["state"] in _SERVING_STATES]
     # Ray also calls a deployment unhealthy while it replaces a replica that has died.
     failed = deployment["status"] == "DEPLOY_FAILED" or "failed to start" in deployment["message"]
-    error = failure_line(deployment["message"]) if failed else None
-    if len(serving) < wanted:  # Ray would blame memory, or give no reason
-        error = full_disk() or error
+    # For a full disk, Ray would blame memory, or give no reason.
+    error = (full_disk() or failure_line(deployment["message"])) if failed else None
     if serving:
         return DeploymentSnapshot("ready", "all of them are still busy", error, serving, wanted)
     if error:
         return DeploymentSnapshot("failed", wait_reason=error, error=error, replicas_wanted=wanted)
     has_process = any(replica["state"] == "STARTING" and replica.get("pid") for replica in replicas)
+    no_process = full_disk() or "no node has had room to start one"
     return DeploymentSnapshot(
         "loading" if wanted else "asleep",
-        wait_reason="it is still loading" if has_process else "no node has had room to start one",
+        wait_reason="it is still loading" if has_process else no_process,
         replicas_wanted=wanted,
         has_process=has_process,
     )

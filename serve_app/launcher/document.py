@@ -90,7 +90,7 @@ class Document:
         """The variables of every `runtime_env`, if all are alike and only Serve's settings."""
         if len(self._applications) != len(self.content.get("applications") or ()):
             return None  # another application's code may have a `runtime_env` of its own
-        runtime_envs = [section.get("runtime_env") or {} for section in self._runtime_env_sections]
+        runtime_envs = [section.get("runtime_env") or {} for section in self.runtime_env_sections]
         first = runtime_envs[0]
         variables = first.get("env_vars") if isinstance(first, dict) else None
         if any(runtime_env != {"env_vars": variables} for runtime_env in runtime_envs):
@@ -108,12 +108,12 @@ class Document:
 
     def without_runtime_envs(self) -> "Document":
         document = copy.deepcopy(self)
-        for section in document._runtime_env_sections:
+        for section in document.runtime_env_sections:
             section.pop("runtime_env", None)
         return document
 
     @property
-    def _runtime_env_sections(self) -> list[dict[str, Any]]:
+    def runtime_env_sections(self) -> list[dict[str, Any]]:
         controller = _mappings([self.content.get("controller_options")]) or [{}]
         return controller + _mappings(self.content.get("applications"))
 

@@ -8,6 +8,7 @@ from serve_app.errors import ContextOverflowError, RequestError
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

@@ -146,6 +146,6 @@ def test_the_hub_tells_the_size_of_weights_that_are_not_here(
     monkeypatch.setattr(ModelFiles, "locate", lambda source, revision: ModelFiles(source, "abc"))
     monkeypatch.setattr(ModelFiles, "folder", lambda _: tmp_path)
     monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda *_, **__: headers)
-    monkeypatch.setattr(check, "_this_machine", lambda: check.Machine(16 * GIB, [24 * GIB]))
+    monkeypatch.setattr(check, "_this_machine", lambda: check.Machine(64 * GIB, [24 * GIB]))
     result = run("check", write_config(tmp_path, [{"source": "big/model", "gpu": gpu}]))
     assert rows(result)[0][2:6] == [f"cuda (gpu: {gpu})", "256", "14.00 GiB", fits]

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -38,7 +39,7 @@ class Manager:
         self._catalogs = asyncio.Queue()
         self.sync = SimpleNamespace(remote=self._sync)
         self.report = SimpleNamespace(remote=self.reports.append)
-        self.follower = Follower(self, TokenizerHandles(None, None), is_on_loopback=True)
+        self.follower = Follower(self, TokenizerHandles(Mock(), Mock()), is_on_loopback=True)
 
     async def _sync(self, report):
         self.reports.append(report)

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from serve_app.assemble import load_engine
+from serve_app.backends.torch.packing import from_matrix
 from serve_app.catalog import describe
 from serve_app.config import ModelConfig
 from serve_app.engine.batch import Batch, Chunk
@@ -149,7 +150,7 @@ def gptq_expected(folder):
 
 def unpacking(runner, matrix, outputs, inputs):
     """In place of `TransformersRunner._wrap`, it gives a CPU a GPU's float activations."""
-    return UnpackingLinear(matrix, [outputs], inputs, runner.dtype)
+    return UnpackingLinear(from_matrix(matrix, [outputs], inputs, runner.dtype), runner.dtype)
 
 
 def adapt(model, folder, **settings):

@@ -1,6 +1,5 @@
 """Comparing the products' kernels with their references, for each variant of a model's weights."""
 
-
 import torch
 from torch import nn
 

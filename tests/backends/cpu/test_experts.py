@@ -37,9 +37,9 @@ def test_a_gate_and_an_up_that_cannot_share_a_matrix(mixtral, runner, monkeypatc
     folder, _, want = mixtral
     monkeypatch.setattr(experts, "stacks", lambda weights: [[weight] for weight in weights])
     runner = engine_for(folder, runner=runner).runner
-    assert {
-        len(expert) for layer in runner.backend.weights.experts.values() for expert in layer
-    } == {3}
+    layers = runner.backend.weights.experts.values()
+    # A GPU holds each of the three parts for all experts together.
+    assert {len(layer[0] if runner.name == "fused" else layer) for layer in layers} == {3}
     np.testing.assert_allclose(logits_in_chunks(runner, TOKENS, [59, 1]), want, atol=1e-4)
 
 

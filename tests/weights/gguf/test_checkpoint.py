@@ -4,6 +4,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from serve_app.backends.cpu import disk_cache
+from serve_app.backends.torch.devices import HostCpu
 from serve_app.backends.torch.weights import buffer_bytes
 from serve_app.errors import SetupError
 from serve_app.plan import loaded_size
@@ -161,7 +162,8 @@ def test_each_type_is_exact_and_about_as_small_as_the_file(kind, tmp_path, monke
 
 
 @pytest.mark.parametrize("kind", EXACT, ids=lambda kind: kind.name)
-def test_the_estimate_for_a_gpu_is_what_the_torch_backend_holds(kind, tmp_path):
+def test_the_estimate_for_a_gpu_is_what_the_torch_backend_holds(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(HostCpu, "compute_type", lambda *_: torch.float16)  # as a GPU's scales
     path = write_gguf(tmp_path / "m.gguf", random_model(**WIDE, num_hidden_layers=1), [kind])
     spec = spec_for(path)
     head = read_headers(spec.files, spec.config_json, on_gpu=True)["lm_head.weight"]
