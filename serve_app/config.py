@@ -96,6 +96,7 @@ class ModelConfig(Section):
     image_hosts: list[Annotated[str, AnyCase]] = []
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
     quantize: Annotated[Literal["none", "int8", "int4", "fp8"], AnyCase] = "none"
+    bfloat16_products: bool = False
     gpu: Annotated[NonNegativeFloat | None, Auto] = None
     gpu_split: Annotated[Annotated[list[PositiveFloat], Field(min_length=2)] | None, Auto] = None
     tensor_parallel: bool = False

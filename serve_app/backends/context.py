@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from serve_app.engine.cache_spec import CacheSpec
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError
+from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.team import Team
 from serve_app.planning.machine import available_memory
 from serve_app.planning.memory import kv_block_count
@@ -39,6 +40,15 @@ class LoadContext:
     @property
     def quantized(self) -> bool:
         return bool(self.checkpoint.quantized_modules) or self.config.quantize != "none"
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether the CPU kernels round float weights and their inputs to that."""
+        return self.config.bfloat16_products and self.config.device == "cpu" and HOST.has_bfloat16
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.quantized or self.multiplies_bfloat16
 
     def max_step_tokens(self, spec: CacheSpec) -> int:
         """An encoder holds up no stream, and its steps are cheap, so they can be larger."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import logging
 import pickle
 import signal
 from abc import abstractmethod
@@ -136,6 +137,7 @@ def prepared_cluster_file(content: dict[str, Any]) -> dict[str, Any]:
     """With the defaults that `ray up` adds. Raises ValueError for one that it would refuse."""
     from ray.autoscaler._private.util import prepare_config, validate_config
 
+    logging.getLogger(prepare_config.__module__).setLevel(logging.WARNING)  # it logs its defaults
     try:
         prepared = prepare_config(copy.deepcopy(content))
         validate_config(prepared)

@@ -22,6 +22,7 @@ class EngineConfig:
     adapters: Mapping[str, str] = field(default_factory=dict)
     dtype: str = "auto"
     quantize: str = "none"
+    bfloat16_products: bool = False
     device: str = "cpu"  # cpu, cuda or mps
     gpu_share: float = 0.0
     gpu_split: Sequence[float] | None = None

@@ -68,10 +68,8 @@ def module_for(emitter, instruction_set, bits):
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER] * 3), "product")
     e = emitter(ir.IRBuilder(function.append_basic_block()), instruction_set)
     codes, row, out = function.args
-    if bits == "fp4":
-        e.store(dot.fp4_products(e, codes, [row])[0], out)
-    else:
-        e.store(dot.block_products(e, bits, codes, [row])[0], out)
+    kind = dot.Codes(4, is_fp4=True) if bits == "fp4" else dot.Codes(bits)
+    e.store(dot.block_products(e, kind, codes, [row])[0], out)
     e.ir.ret_void()
     return binding.parse_assembly(str(module)), dot.code_shift(e, bits)
 

@@ -2,11 +2,14 @@ import os
 import platform
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
-from serve_app.kernels.cpu import isa
+from serve_app.kernels.cpu import amx, isa
+from serve_app.kernels.cpu.lazy_tiles import tile_code
 from serve_app.kernels.cpu.linear import linear
 from serve_app.kernels.cpu.matrix import BITS, FLOAT_TYPES, Matrix, NumberType
 from serve_app.kernels.cpu.memory import Arena
@@ -65,6 +68,20 @@ def test_float_product_matches_numpy(number_type, team):
     assert error(multiply(matrix, x, team)[:, :70], x @ weights.astype(float).T + bias) < 1e-6
 
 
+@pytest.mark.skipif(not isa.HOST.has_bfloat16, reason="this processor has no bfloat16 product")
+@pytest.mark.parametrize("has_amx", {False, amx.is_usable()})
+def test_bfloat16_products_round_only_their_operands(has_amx, team, monkeypatch):
+    monkeypatch.setattr(amx, "is_usable", lambda: has_amx)
+    monkeypatch.setattr("serve_app.kernels.cpu.matrix.tile_code", cache(tile_code.__wrapped__))
+    weights, x, bias = random(70, 100), random(53, 100), random(70)
+    matrix = packed(weights, NumberType.BFLOAT16_PAIRS, team)
+    matrix.bias[:70] = bias
+    rounded_x, rounded_weights = (a.astype(bfloat16).astype(float) for a in (x, weights))
+    assert np.array_equal(matrix.read(np.arange(70))[:, :100], rounded_weights)
+    assert error(multiply(matrix, x, team)[:, :70], rounded_x @ rounded_weights.T + bias) < 1e-6
+    check_invariance(matrix, x)
+
+
 @pytest.mark.parametrize("group", [32, 128])
 @pytest.mark.parametrize(
     ("number_type", "rounding"), [(NumberType.INT8, 0.007), (NumberType.INT4, 0.11)]
@@ -102,17 +119,17 @@ def test_extreme_codes_and_activations_do_not_overflow(number_type, team):
 
 @pytest.mark.parametrize("number_type", [*FLOAT_TYPES, *BITS])
 def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(number_type, team):
-    check_invariance(packed(random(96, 160), number_type, team), random(27, 160))
+    check_invariance(packed(random(96, 160), number_type, team), random(43, 160))
 
 
 @pytest.mark.parametrize("number_type", CODED)
 def test_nor_does_it_with_coded_weights(number_type):
-    check_invariance(coded(96, 256, number_type), random(27, 256))
+    check_invariance(coded(96, 256, number_type), random(43, 256))
 
 
 def check_invariance(matrix, x):
     together = multiply(matrix, x, Team(3))
-    for count in (1, 2, 5, 13):
+    for count in (1, 2, 5, 13, 16, 19):
         assert np.array_equal(multiply(matrix, x[-count:], Team(1)), together[-count:])
 
 
@@ -133,7 +150,7 @@ LESSER = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LESSER)
 def test_lesser_instruction_set(name, request):
-    order = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni"]
+    order = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx"]
     if platform.machine() != "x86_64" or order.index(name) >= order.index(isa.HOST.name):
         pytest.skip(f"{name} is not below this processor's {isa.HOST.name}")
     cpu, features = LESSER[name]

@@ -24,7 +24,7 @@ class CpuCache:
 
     def __init__(self, spec: CacheSpec, context: LoadContext) -> None:
         # Weights as stored promise transformers' float32 results, so their cache is float32 too.
-        dtype = np.dtype(np.uint16 if context.quantized else np.float32)
+        dtype = np.dtype(np.uint16 if context.rounds_activations else np.float32)
         block_bytes = spec.block_bytes(dtype.itemsize, head_alignment=BLOCK)
         per_state = ceil_div(4 * spec.state_layers * spec.state_size, block_bytes)
         affordable = context.host_block_count(block_bytes, context.context_blocks(spec, per_state))

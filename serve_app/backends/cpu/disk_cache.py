@@ -57,7 +57,7 @@ def cached(context: LoadContext, pack: Callable[[], list[Matrix]]) -> list[Matri
 def _path(context: LoadContext) -> Path:
     """One for each folder and format, so that new weights or new code replace their entry."""
     config = context.config
-    settings = config.quantize, config.dtype, context.generates
+    settings = config.quantize, config.dtype, config.bfloat16_products, context.generates
     return packed_file(context.checkpoint.path, *settings, HOST.name)
 
 

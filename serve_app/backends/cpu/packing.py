@@ -77,6 +77,8 @@ class Packer:
             return NumberType.INT8
         if config.quantize != "none":
             return NumberType[config.quantize.upper()]
+        if self._context.multiplies_bfloat16:
+            return NumberType.BFLOAT16_PAIRS
         if config.dtype != "auto":
             return NumberType[config.dtype.upper()]
         stored = {weight.dtype for weight in stack if isinstance(weight, Dense)}

@@ -7,6 +7,7 @@ signed activation bytes. Their product adds four byte products to each of 16 lan
 from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import islice
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -25,6 +26,13 @@ FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice 
 FP4_ZERO = 12  # added to them, since a line's bytes have no sign
 
 
+class Codes(NamedTuple):
+    """What a tile stores of each weight."""
+
+    bits: int
+    is_fp4: bool = False  # a code then stands for its level plus `FP4_ZERO`, which takes 5 bits
+
+
 def sums_in_shorts(isa: InstructionSet, bits: int) -> bool:
     """Whether activations must keep to the limits that `_products_by_pairs` explains."""
     return bits == 8 and isa.byte_product == "pairs"
@@ -40,22 +48,24 @@ def code_shift(e: Emitter, bits: int) -> int:
 
 
 def block_products(
-    e: Emitter, bits: int, codes: Value, rows: list[Value], half: int | None = None
+    e: Emitter, codes: Codes, stored: Value, rows: list[Value], half: int | None = None
 ) -> list[Value]:
     """For each row of activations, its 16 int32 products with a block of 32 columns.
 
     Or, with fewer than 8 bits, with one `half` of the block.
     """
-    lines = _lines(e, bits, codes)
+    lines = unpacked_lines(e, codes, stored)
+    bits = 5 if codes.is_fp4 else codes.bits
     if half is None:
         return _line_products(e, bits, lines, 8, rows)
     quads = [e.at(row, half * BLOCK // 2) for row in rows]
     return _line_products(e, bits, islice(lines, 4 * half, 4 * half + 4), 4, quads)
 
 
-def fp4_products(e: Emitter, codes: Value, rows: list[Value]) -> list[Value]:
-    """As `block_products`, with each code's level plus `FP4_ZERO`, which takes 5 bits."""
-    return _line_products(e, 5, (_fp4_levels(e, line) for line in _lines(e, 4, codes)), 8, rows)
+def unpacked_lines(e: Emitter, codes: Codes, stored: Value) -> Iterator[Value]:
+    """A block's eight lines, with a byte for each weight."""
+    lines = _lines(e, codes.bits, stored)
+    return (_fp4_levels(e, line) for line in lines) if codes.is_fp4 else lines
 
 
 def _fp4_levels(e: Emitter, line: Value) -> Value:

@@ -1,6 +1,6 @@
 """The innermost loops for the number types that only some checkpoints have. See `tiles.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,7 @@ from serve_app.kernels.cpu.dot import (
     FP4_ZERO,
     MINUS_SUM_AT,
     SCALE_AT,
-    block_bytes,
-    block_products,
-    fp4_products,
+    Codes,
 )
 from serve_app.kernels.cpu.emit import (
     F32,
@@ -38,7 +36,7 @@ from serve_app.kernels.cpu.number_types import (
     SUPER_BLOCK,
     NumberType,
 )
-from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
+from serve_app.kernels.cpu.tiles import PREFETCH_BYTES, Block
 
 _LANE_BYTES = ir.VectorType(I8, LANES)
 
@@ -78,7 +76,7 @@ def _load_float8(scale: Value, e: Emitter, pointer: Value) -> Value:
 
 def _emit_block_tile(
     number_type: NumberType,
-    add_block: Callable[..., None],
+    walk: Callable[..., Iterator[Block]],
     e: Emitter,
     count: Value,
     x: Value,
@@ -92,73 +90,50 @@ def _emit_block_tile(
     """As `tiles.emit_quantized_tile`, for a type whose groups have a size of their own."""
     b = e.ir
     bits, record = ENCODINGS[number_type]
-    per_group = 1 if number_type == NumberType.MXFP4 else SUPER_BLOCK // BLOCK
-    e.align_stack()
-    for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
-        sums = tiles.start_sums(e, initial, rows)
-        inputs = tiles.row_pointers(e, x, rows)
-        with e.loop(blocks) as block:
-            codes = e.at(tile, block, 64 * bits)
-            group = e.at(groups, b.udiv(block, I64(per_group)), record.itemsize)
-            for line in range(bits):
-                e.prefetch(e.at(codes, PREFETCH_BYTES + 64 * line))
-            e.prefetch(e.at(e.at(groups, block, record.itemsize // per_group), PREFETCH_BYTES // 2))
-            quads = [e.at(row, block, block_bytes(e.isa, bits)) for row in inputs]
-            add_block(e, sums, quads, codes, group, b.urem(block, I64(per_group)))
-        tiles.store_sums(e, sums, out)
+    is_fp4 = number_type == NumberType.MXFP4
+    per_group = 1 if is_fp4 else SUPER_BLOCK // BLOCK
+    add_block = _ADD_BLOCK[number_type]
+    for block in walk(e, Codes(bits, is_fp4), count, x, tile, blocks, initial, out):
+        group = e.at(groups, b.udiv(block.index, I64(per_group)), record.itemsize)
+        upcoming = e.at(groups, block.index, record.itemsize // per_group)
+        e.prefetch(e.at(upcoming, PREFETCH_BYTES // 2))
+        add_block(e, block, group, b.urem(block.index, I64(per_group)))
 
 
-def _add_q4_k_block(
-    bits: int,
-    e: Emitter,
-    sums: list[Value],
-    quads: list[Value],
-    codes: Value,
-    group: Value,
-    block: Value,
-) -> None:
+def _add_q4_k_block(e: Emitter, block: Block, group: Value, place: Value) -> None:
+    """`place` is the block's in its group."""
     b = e.ir
-    products = block_products(e, bits, codes, quads)
-    scale = _both_levels(e, group, Q4_K_GROUP, "scale", block)
-    minimum = _both_levels(e, group, Q4_K_GROUP, "minimum", block)
-    for total, product, row in zip(sums, products, quads, strict=True):
+    products = block.products(None)
+    scale = _both_levels(e, group, Q4_K_GROUP, "scale", place)
+    minimum = _both_levels(e, group, Q4_K_GROUP, "minimum", place)
+    for total, product, row in zip(block.sums, products, block.quads, strict=True):
         offset = b.fmul(minimum, _splat_at(e, row, MINUS_SUM_AT))
         weighted = e.fma(scale, b.sitofp(product, FLOATS), offset)
         b.store(e.fma(weighted, _splat_at(e, row, SCALE_AT), b.load(total)), total)
 
 
-def _add_q6_k_block(
-    e: Emitter, sums: list[Value], quads: list[Value], codes: Value, group: Value, block: Value
-) -> None:
+def _add_q6_k_block(e: Emitter, block: Block, group: Value, place: Value) -> None:
     b = e.ir
     for half, minus_sum_at in enumerate((FIRST_MINUS_SUM_AT, MINUS_SUM_AT)):
-        products = block_products(e, 6, codes, quads, half)
-        index = b.add(b.mul(block, I64(2)), I64(half))
+        products = block.products(half)
+        index = b.add(b.mul(place, I64(2)), I64(half))
         scale = _both_levels(e, group, Q6_K_GROUP, "scale", index)
-        _add_centered(e, sums, products, quads, scale, Q6_K_ZERO, minus_sum_at)
+        _add_centered(e, block, products, scale, Q6_K_ZERO, minus_sum_at)
 
 
-def _add_mxfp4_block(
-    e: Emitter, sums: list[Value], quads: list[Value], codes: Value, group: Value, _block: Value
-) -> None:
+def _add_mxfp4_block(e: Emitter, block: Block, group: Value, _place: Value) -> None:
     b = e.ir
-    products = fp4_products(e, codes, quads)
+    products = block.products(None)
     exponent = b.shl(b.zext(e.load(_LANE_BYTES, group), INTS), constant(INTS, 23))
     scale = b.fmul(b.bitcast(exponent, FLOATS), constant(FLOATS, 0.5))
-    _add_centered(e, sums, products, quads, scale, FP4_ZERO, MINUS_SUM_AT)
+    _add_centered(e, block, products, scale, FP4_ZERO, MINUS_SUM_AT)
 
 
 def _add_centered(
-    e: Emitter,
-    sums: list[Value],
-    products: list[Value],
-    quads: list[Value],
-    scale: Value,
-    zero: int,
-    minus_sum_at: int,
+    e: Emitter, block: Block, products: list[Value], scale: Value, zero: int, minus_sum_at: int
 ) -> None:
     b = e.ir
-    for total, product, row in zip(sums, products, quads, strict=True):
+    for total, product, row in zip(block.sums, products, block.quads, strict=True):
         minus_sum = _splat_at(e, row, minus_sum_at)
         exact = e.fma(constant(FLOATS, zero), minus_sum, b.sitofp(product, FLOATS))
         b.store(e.fma(exact, b.fmul(scale, _splat_at(e, row, SCALE_AT)), b.load(total)), total)
@@ -176,13 +151,20 @@ def _splat_at(e: Emitter, row: Value, offset: int) -> Value:
     return e.splat(e.load(F32, e.at(row, offset)))
 
 
-def _block_tile(number_type: NumberType, add_block: Callable[..., None]) -> Any:
-    return tiles.compiled(number_type.name, partial(_emit_block_tile, number_type, add_block), 4)
+_ADD_BLOCK = {
+    NumberType.Q4_K: _add_q4_k_block,
+    NumberType.Q5_K: _add_q4_k_block,
+    NumberType.Q6_K: _add_q6_k_block,
+    NumberType.MXFP4: _add_mxfp4_block,
+}
+
+
+def integer_tile(number_type: NumberType, walk: Callable[..., Iterator[Block]]) -> Any:
+    if number_type in _ADD_BLOCK:
+        emit = partial(_emit_block_tile, number_type, walk)
+    else:
+        emit = partial(tiles.emit_quantized_tile, ENCODINGS[number_type].bits, walk)
+    return tiles.compiled(number_type.name, emit, 4)
 
 
 float8_tile = tiles.compiled("float8_tile", partial(_emit_float8_tile), 4)
-int5_tile = tiles.compiled("int5_tile", partial(tiles.emit_quantized_tile, 5), 4)
-q4_k_tile = _block_tile(NumberType.Q4_K, partial(_add_q4_k_block, 4))
-q5_k_tile = _block_tile(NumberType.Q5_K, partial(_add_q4_k_block, 5))
-q6_k_tile = _block_tile(NumberType.Q6_K, _add_q6_k_block)
-mxfp4_tile = _block_tile(NumberType.MXFP4, _add_mxfp4_block)

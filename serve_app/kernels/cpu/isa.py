@@ -16,8 +16,12 @@ class InstructionSet:
     float_rows: int  # rows of a float tile whose sums fit in registers
     integer_rows: int  # the same for a quantized tile
     converts_float16: bool = True
+    has_bfloat16: bool = False  # a product of two of them
+    has_amx: bool = False
 
 
+AMX = InstructionSet("amx", "vnni", 512, 12, 8, has_bfloat16=True, has_amx=True)
+AVX512_BF16 = InstructionSet("avx512-bf16", "vnni", 512, 12, 8, has_bfloat16=True)
 AVX512_VNNI = InstructionSet("avx512-vnni", "vnni", 512, 12, 8)
 AVX512 = InstructionSet("avx512", "pairs", 512, 12, 8)
 AVX_VNNI = InstructionSet("avx-vnni", "vnni", 256, 6, 4)
@@ -32,6 +36,8 @@ def choose(triple: str, cpu: str, features: str) -> InstructionSet:
     if triple.startswith(("aarch64", "arm64")):
         # LLVM lists no features on macOS, where every processor has the dot product.
         return ARM_DOT if "dotprod" in has or cpu.startswith("apple") else PORTABLE
+    if {"avx512f", "avx512bw", "avx512vnni", "avx512bf16"} <= has:
+        return AMX if {"amx-int8", "amx-bf16"} <= has else AVX512_BF16
     if {"avx512f", "avx512bw"} <= has:
         return AVX512_VNNI if "avx512vnni" in has else AVX512
     if {"avx2", "fma", "f16c"} <= has:

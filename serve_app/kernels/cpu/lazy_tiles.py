@@ -1,64 +1,65 @@
-"""Compiling each of `format_tiles` alone, when a matrix first needs it.
+"""Compiling a tile's loop alone, when a matrix first needs it.
 
 The kernels call it through its address, so a model waits only for the types that it has.
 """
 
 from functools import cache
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 
-from serve_app.kernels.cpu import format_tiles
+from serve_app.kernels.cpu import amx, bfloat16, format_tiles, tiles
 from serve_app.kernels.cpu.emit import Emitter, Value, primitive
+from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.jit import kernel
 from serve_app.kernels.cpu.number_types import NumberType
 from serve_app.kernels.cpu.tiles import TILE_PARAMETERS
 
-
-# Numba caches by function, so each type has its own. The parameters are a tile's.
-def _float8(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    format_tiles.float8_tile(n, x, w, blocks, g, shift, y0, y)
+_tile: Any = None  # each copy of `_entry_point` has its own
+_compiled = []  # which keeps their code in memory
 
 
-def _int5(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    format_tiles.int5_tile(n, x, w, blocks, g, shift, y0, y)
+class TileCode(NamedTuple):
+    """How `linear.multiply` computes a number type. An address is 0 where there is no such loop."""
 
-
-def _q4_k(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    format_tiles.q4_k_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-def _q5_k(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    format_tiles.q5_k_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-def _q6_k(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    format_tiles.q6_k_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-def _mxfp4(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
-    format_tiles.mxfp4_tile(n, x, w, blocks, g, shift, y0, y)
-
-
-_ENTRY_POINTS: dict[NumberType, Any] = {
-    NumberType.FLOAT8: kernel(_float8),
-    NumberType.INT5: kernel(_int5),
-    NumberType.Q4_K: kernel(_q4_k),
-    NumberType.Q5_K: kernel(_q5_k),
-    NumberType.Q6_K: kernel(_q6_k),
-    NumberType.MXFP4: kernel(_mxfp4),
-}
+    rows: int  # the most that the usual loop takes
+    address: int = 0  # of the usual loop, unless that is a part of `multiply`
+    wide_address: int = 0  # of one that takes any number of rows from 16 on, with the same results
 
 
 @cache
-def tile_address(number_type: NumberType) -> int:
-    """For `call_tile`. It is 0 for the types whose loops are a part of `linear.multiply`."""
-    if number_type not in _ENTRY_POINTS:
-        return 0
-    entry_point = _ENTRY_POINTS[number_type]
+def tile_code(number_type: NumberType) -> TileCode:
+    name = number_type.name
+    if number_type == NumberType.BFLOAT16_PAIRS:
+        if amx.is_usable():
+            return TileCode(bfloat16.AMX_ROWS, _compile(f"{name}_amx", bfloat16.amx_tile))
+        return TileCode(HOST.float_rows, _compile(name, bfloat16.vector_tile))
+    if number_type == NumberType.FLOAT8:
+        return TileCode(HOST.float_rows, _compile(name, format_tiles.float8_tile))
+    if number_type < NumberType.INT8:
+        return TileCode(HOST.float_rows)
+    usual = wide = 0
+    if number_type not in (NumberType.INT8, NumberType.INT4):
+        usual = _compile(name, format_tiles.integer_tile(number_type, tiles.each_block))
+    if amx.is_usable():
+        wide = _compile(f"{name}_amx", format_tiles.integer_tile(number_type, amx.each_block))
+    return TileCode(HOST.integer_rows, usual, wide)
+
+
+def _compile(name: str, tile: Any) -> int:
+    # Numba caches by a function's name, and only one whose callees are globals.
+    entry_point: Any = FunctionType(_entry_point.__code__, globals() | {"_tile": tile}, name)
+    entry_point.__qualname__ = name
+    entry_point = kernel(entry_point)
     entry_point.compile(TILE_PARAMETERS)
+    _compiled.append(entry_point)
     return int(types.CompileResultWAP(entry_point.overloads[TILE_PARAMETERS]).address)
+
+
+def _entry_point(n: Any, x: Any, w: Any, blocks: Any, g: Any, shift: Any, y0: Any, y: Any) -> None:
+    _tile(n, x, w, blocks, g, shift, y0, y)
 
 
 @primitive(types.void, types.int64, types.Tuple(TILE_PARAMETERS))

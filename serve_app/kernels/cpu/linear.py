@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import dot, tiles
+from serve_app.kernels.cpu import amx, dot, tiles
 from serve_app.kernels.cpu import vector as v
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES, address
 from serve_app.kernels.cpu.isa import HOST
-from serve_app.kernels.cpu.jit import kernel, routine
+from serve_app.kernels.cpu.jit import inlined, kernel, routine
 from serve_app.kernels.cpu.lazy_tiles import call_tile
 from serve_app.kernels.cpu.number_types import ENCODINGS, NumberType
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim
@@ -18,8 +18,7 @@ from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
 Rows = tuple[int, int]  # an address, and the bytes from one row to the next
 
-_FLOAT_ROWS = HOST.float_rows
-_INTEGER_ROWS = HOST.integer_rows
+_WIDE_ROWS = amx.ROWS
 _INT8_IN_SHORTS = dot.sums_in_shorts(HOST, 8)
 # Of 32 packed inputs, by the matrix's NumberType.
 _BLOCK_BYTES = tuple(
@@ -36,7 +35,11 @@ def rows_at(array: NDArray[np.float32], column: int) -> Rows:
 
 @routine
 def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32]) -> None:
-    """Write `row` in the form that `matrix` takes: as it is, or as int8 in blocks of 32."""
+    """Write `row` in the form that `matrix` takes: as floats, or as int8 in blocks of 32."""
+    if matrix.number_type == NumberType.BFLOAT16_PAIRS.value:
+        for i in range(0, matrix.columns, LANES):
+            v.store_bfloat16(packed, i, v.load(row, i))
+        return
     if matrix.number_type < NumberType.INT8.value:
         for i in range(0, matrix.columns, LANES):
             v.store(packed, i, v.load(row, i))
@@ -93,34 +96,46 @@ def multiply(
     add: bool,
 ) -> None:
     """out[start:end] = packed[start:end] @ matrix.T + (what it held if `add`, else the bias)"""
-    quantized = matrix.number_type >= NumberType.INT8.value
-    step = _INTEGER_ROWS if quantized else _FLOAT_ROWS
+    step = matrix.tile_rows
     row_bytes = matrix.columns // BLOCK * _BLOCK_BYTES[matrix.number_type]
-    panel = max(4, _INPUT_CACHE_BYTES // max(1, row_bytes * step)) * step
+    panel = max(4, _INPUT_CACHE_BYTES // max(1, row_bytes * step) // 2 * 2) * step
     while claim(worker, matrix.tiles):
         for first in range(start, end, panel):
+            last = min(end, first + panel)
+            wide = _wide_rows(last - first) if matrix.wide_code and not add else 0
             for tile in range(worker[START], worker[STOP]):
-                for row in range(first, min(end, first + panel), step):
+                row = first
+                while row < last:
+                    is_wide = wide > 0 and row == first
+                    count = wide if is_wide else min(step, last - row)
                     x = (packed[0] + row * packed[1], packed[1])
                     y = (out[0] + row * out[1] + 4 * LANES * tile, out[1])
                     initial = y if add else (matrix.bias + 4 * LANES * tile, 0)
-                    _multiply_tile(matrix, tile, min(step, end - row), x, initial, y)
+                    _multiply_tile(matrix, tile, count, x, initial, y, is_wide)
+                    row += count
+
+
+@inlined
+def _wide_rows(rows: int) -> int:
+    """Those that the wide loop takes. For a last few, it would repeat more than it saves."""
+    rest = rows % _WIDE_ROWS
+    return rows - rest if rows < _WIDE_ROWS or rest <= _WIDE_ROWS // 2 else rows
 
 
 @routine
-def _multiply_tile(matrix: Any, tile: int, count: int, x: Rows, initial: Rows, y: Rows) -> None:
+def _multiply_tile(
+    matrix: Any, tile: int, count: int, x: Rows, initial: Rows, y: Rows, is_wide: bool
+) -> None:
     weights = matrix.weights + tile * matrix.tile_bytes
     groups = matrix.groups + tile * matrix.groups_bytes
     blocks = matrix.columns // BLOCK
     upcoming = weights + PREFETCH_BYTES
-    if matrix.number_type == NumberType.INT4.value:
+    if code := matrix.wide_code if is_wide else matrix.tile_code:
+        call_tile(code, (count, x, weights, blocks, groups, matrix.group_shift, initial, y))
+    elif matrix.number_type == NumberType.INT4.value:
         tiles.int4_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
     elif matrix.number_type == NumberType.INT8.value:
         tiles.int8_tile(count, x, weights, blocks, groups, matrix.group_shift, initial, y)
-    elif matrix.tile_code:
-        call_tile(
-            matrix.tile_code, (count, x, weights, blocks, groups, matrix.group_shift, initial, y)
-        )
     elif matrix.number_type == NumberType.BFLOAT16.value:
         tiles.bfloat16_tile(count, x, weights, matrix.columns, upcoming, initial, y)
     elif matrix.number_type == NumberType.FLOAT16.value:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from serve_app.arithmetic import ceil_div
 from serve_app.kernels.cpu.dot import BLOCK, FP4_LEVELS, FP4_ZERO
 from serve_app.kernels.cpu.emit import LANES
-from serve_app.kernels.cpu.lazy_tiles import tile_address
+from serve_app.kernels.cpu.lazy_tiles import tile_code
 from serve_app.kernels.cpu.lookup import dequantize_rows
 from serve_app.kernels.cpu.memory import Arena
 from serve_app.kernels.cpu.number_types import (
@@ -31,10 +31,10 @@ from serve_app.kernels.cpu.team import Team
 
 BITS = {NumberType.INT8: 8, NumberType.INT4: 4}  # of the types that floats can be rounded to
 
-# What compiled code knows of a matrix. `weights`, `groups` and the last three are addresses.
+# What compiled code knows of a matrix. Its arrays and its code are addresses.
 _FIELDS = (
     "number_type tiles inputs columns weights tile_bytes groups groups_bytes group_shift "
-    "bias order tile_code"
+    "bias order tile_rows tile_code wide_code"
 )
 DESCRIPTOR = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
@@ -69,6 +69,9 @@ class Matrix:
         if number_type in FLOAT_TYPES:
             self.weights = arena.zeros((tiles, self.columns, LANES), FLOAT_TYPES[number_type])
             self.groups = np.zeros((tiles, 0), GROUP)
+        elif number_type == NumberType.BFLOAT16_PAIRS:
+            self.weights = arena.zeros((tiles, self.columns // 2, LANES, 2), ml_dtypes.bfloat16)
+            self.groups = np.zeros((tiles, 0), GROUP)
         else:
             bits, record = ENCODINGS[number_type]
             if number_type == NumberType.FLOAT8:
@@ -96,7 +99,7 @@ class Matrix:
             (self.group // BLOCK).bit_length() - 1,
             self.bias.ctypes.data,
             0 if self.order is None else self.order.ctypes.data,
-            tile_address(self.number_type),
+            *tile_code(self.number_type),
         )
         return np.array(fields, DESCRIPTOR)
 
@@ -113,6 +116,8 @@ class Matrix:
             bits = BITS[self.number_type]
             work = np.empty((team.size, self.group, LANES), np.float32)
             team.run(round_tiles, floats, bits, self.weights[place], groups, work)
+        elif self.number_type == NumberType.BFLOAT16_PAIRS:
+            self.weights[place] = values.reshape(len(tiles), LANES, -1, 2).swapaxes(1, 2)
         else:
             self.weights[place] = tiles
 
@@ -143,7 +148,7 @@ class Matrix:
         if self.number_type == NumberType.FLOAT8:
             stored = stored.view(ml_dtypes.float8_e4m3fn)
         if self.number_type < NumberType.INT8:
-            return stored
+            return stored.reshape(len(rows), self.columns)
         codes = unpack_codes(stored, ENCODINGS[self.number_type].bits)
         if self.number_type == NumberType.MXFP4:
             return np.add(FP4_LEVELS, FP4_ZERO).astype(np.uint8)[codes]
@@ -154,7 +159,7 @@ class Matrix:
 
     def read(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
         """The values of some rows, as [len(rows), inputs]."""
-        if self.number_type in FLOAT_TYPES:
+        if self.number_type not in ENCODINGS:
             return self.codes(rows).astype(np.float32, copy=False)
         values = self._dequantize(np.asarray(rows, np.int32))
         if self.order is None:

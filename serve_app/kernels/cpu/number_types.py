@@ -1,6 +1,7 @@
 """The types of a matrix's numbers, and how each lies in a tile of 16 rows.
 
-A tile of floats is [columns, 16]. A tile of integer codes is [columns * bits / 32, 16] words.
+A tile of floats is [columns, 16], or in pairs [columns / 2, 16, 2].
+A tile of integer codes is [columns * bits / 32, 16] words.
 With 4 or 8 bits, a word has consecutive columns from its low bits up, as GPTQ packs them. With 5
 or 6, each 32 columns have four such words of their low nibbles, and then a word for each further
 bit. Beside a quantized tile is a record for each group of columns, which has its scales.
@@ -23,14 +24,15 @@ class NumberType(IntEnum):
     FLOAT32 = 0
     FLOAT16 = 1
     BFLOAT16 = 2
-    FLOAT8 = 3  # e4m3: weight = scale * code
-    INT8 = 4  # weight = scale * (code - zero)
-    INT4 = 5
-    INT5 = 6
-    Q4_K = 7  # weight = scale * scales[i] * code - minimum * minimums[i], in a group's block i
-    Q5_K = 8
-    Q6_K = 9  # weight = scale * scales[i] * (code - 32), in a group's half block i
-    MXFP4 = 10  # weight = 2 ** (exponent - 128) * FP4_LEVELS[code]
+    BFLOAT16_PAIRS = 3  # for the processor's own product, which takes activations of bfloat16
+    FLOAT8 = 4  # e4m3: weight = scale * code
+    INT8 = 5  # weight = scale * (code - zero)
+    INT4 = 6
+    INT5 = 7
+    Q4_K = 8  # weight = scale * scales[i] * code - minimum * minimums[i], in a group's block i
+    Q5_K = 9
+    Q6_K = 10  # weight = scale * scales[i] * (code - 32), in a group's half block i
+    MXFP4 = 11  # weight = 2 ** (exponent - 128) * FP4_LEVELS[code]
 
 
 SUPER_BLOCK = 256  # the columns in a K-quant's group

@@ -27,8 +27,10 @@ START, STOP, THREAD, _THREADS, _COUNTERS, _STAGE_START, _LAP_START, _AWAY = rang
 
 _SPINS = 3000  # about 0.1 ms; then sleep, so that a preempted thread can have this core
 _MOST_AWAY_NS = 4_000_000  # in one launch; beyond that, who wants the core is not just passing by
-_CLAIMED = 0  # byte offsets of a launch's two shared counters
-_DONE = 8
+# Byte offsets of a launch's two shared counters. On one cache line, the threads that wait for the
+# second would keep taking it from those that claim.
+_CLAIMED = 0
+_DONE = 128
 _CLOSED = 2**62  # as both counters' value, it leaves no item to claim or to wait for
 
 
@@ -48,9 +50,9 @@ class Team:
     def run(self, kernel: Callable[..., None], *args: Any, alone: bool = False) -> None:
         """Call `kernel(worker, *args)` on every thread, and return when its work is done."""
         # Fresh state, since a late helper may still look at the last launch's. Rows are far enough
-        # apart not to share a cache line; the last holds the counters.
+        # apart not to share a cache line; the last two hold the counters.
         size = 1 if alone else self.size
-        state = np.zeros((size + 1, 16), np.int64)
+        state = np.zeros((size + 2, 16), np.int64)
         state[:size, THREAD] = range(size)
         state[:size, _THREADS] = size
         state[:size, _COUNTERS] = state[size].ctypes.data
@@ -59,7 +61,7 @@ class Team:
             self._inboxes[thread - 1].put((kernel, state[thread], *args))
         kernel(state[0], *args)
         # The caller may now change the arguments, and a late helper would see other stages in them.
-        state[size] = _CLOSED
+        state[size:] = _CLOSED
 
 
 def _help(inbox: "queue.SimpleQueue[Any]") -> None:

@@ -6,9 +6,9 @@ its columns in order, which is what makes the kernels batch-invariant.
 Operands are (address, bytes from one row to the next).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -16,6 +16,7 @@ from numba import types
 from serve_app.kernels.cpu.dot import (
     MINUS_SUM_AT,
     SCALE_AT,
+    Codes,
     block_bytes,
     block_products,
     code_shift,
@@ -120,8 +121,46 @@ def add_products(
             e.ir.store(e.fma(value, weights, e.ir.load(total)), total)
 
 
+class Block(NamedTuple):
+    """A tile's 32 columns at `index`, for some rows of activations."""
+
+    index: Value
+    sums: list[Value]  # each row's variable, to which the block is to be added
+    quads: list[Value]  # each row's activations
+    products: Callable[[int | None], list[Value]]  # each row's, for the whole block or one half
+
+
+def each_block(
+    e: Emitter,
+    codes: Codes,
+    count: Value,
+    x: Value,
+    tile: Value,
+    blocks: Value,
+    initial: Value,
+    out: Value,
+) -> Iterator[Block]:
+    """Emit the caller's loop body for each block, between starting the sums and storing them."""
+    e.align_stack()
+    for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
+        sums = start_sums(e, initial, rows)
+        inputs = row_pointers(e, x, rows)
+        with e.loop(blocks) as index:
+            stored = e.at(tile, index, 64 * codes.bits)
+            prefetch_codes(e, codes, stored)
+            quads = [e.at(row, index, block_bytes(e.isa, codes.bits)) for row in inputs]
+            yield Block(index, sums, quads, partial(block_products, e, codes, stored, quads))
+        store_sums(e, sums, out)
+
+
+def prefetch_codes(e: Emitter, codes: Codes, stored: Value) -> None:
+    for line in range(codes.bits):
+        e.prefetch(e.at(stored, PREFETCH_BYTES + 64 * line))
+
+
 def emit_quantized_tile(
     bits: int,
+    walk: Callable[..., Iterator[Block]],  # `each_block`, or that of `amx`
     e: Emitter,
     count: Value,
     x: Value,
@@ -132,29 +171,20 @@ def emit_quantized_tile(
     initial: Value,
     out: Value,
 ) -> None:
-    """The same for int8 activations and weights of `scale * (code - zero)`."""
+    """As `emit_float_tile`, for int8 activations and weights of `scale * (code - zero)`."""
     b = e.ir
-    e.align_stack()
-    for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
-        sums = start_sums(e, initial, rows)
-        inputs = row_pointers(e, x, rows)
-        with e.loop(blocks) as block:
-            codes = e.at(tile, block, 64 * bits)
-            group = e.at(groups, b.lshr(block, group_shift), I64(GROUP_BYTES))
-            for line in range(bits):
-                e.prefetch(e.at(codes, PREFETCH_BYTES + 64 * line))
-            e.prefetch(e.at(group, PREFETCH_BYTES // bits))
-            quads = [e.at(row, block, block_bytes(e.isa, bits)) for row in inputs]
-            products = block_products(e, bits, codes, quads)
-            scale = e.load_float16(group)
-            zero = b.uitofp(e.load(ir.VectorType(I8, LANES), e.at(group, 2 * LANES)), FLOATS)
-            zero = b.fsub(zero, constant(FLOATS, code_shift(e, bits)))
-            for total, product, row in zip(sums, products, quads, strict=True):
-                x_scale = e.splat(e.load(F32, e.at(row, SCALE_AT)))
-                minus_sum = e.splat(e.load(F32, e.at(row, MINUS_SUM_AT)))
-                exact = e.fma(zero, minus_sum, b.sitofp(product, FLOATS))
-                b.store(e.fma(exact, b.fmul(scale, x_scale), b.load(total)), total)
-        store_sums(e, sums, out)
+    for block in walk(e, Codes(bits), count, x, tile, blocks, initial, out):
+        group = e.at(groups, b.lshr(block.index, group_shift), I64(GROUP_BYTES))
+        e.prefetch(e.at(group, PREFETCH_BYTES // bits))
+        products = block.products(None)
+        scale = e.load_float16(group)
+        zero = b.uitofp(e.load(ir.VectorType(I8, LANES), e.at(group, 2 * LANES)), FLOATS)
+        zero = b.fsub(zero, constant(FLOATS, code_shift(e, bits)))
+        for total, product, row in zip(block.sums, products, block.quads, strict=True):
+            x_scale = e.splat(e.load(F32, e.at(row, SCALE_AT)))
+            minus_sum = e.splat(e.load(F32, e.at(row, MINUS_SUM_AT)))
+            exact = e.fma(zero, minus_sum, b.sitofp(product, FLOATS))
+            b.store(e.fma(exact, b.fmul(scale, x_scale), b.load(total)), total)
 
 
 def compiled(name: str, emit: Any, integers: int) -> Any:
@@ -167,5 +197,5 @@ float16_tile = compiled("float16_tile", partial(emit_float_tile, Emitter.load_fl
 bfloat16_tile = compiled("bfloat16_tile", partial(emit_float_tile, Emitter.load_bfloat16, 2), 3)
 float32_pages = compiled("float32_pages", partial(emit_paged_tile, Emitter.load_float32, 4), 4)
 float16_pages = compiled("float16_pages", partial(emit_paged_tile, Emitter.load_float16, 2), 4)
-int8_tile = compiled("int8_tile", partial(emit_quantized_tile, 8), 4)
-int4_tile = compiled("int4_tile", partial(emit_quantized_tile, 4), 4)
+int8_tile = compiled("int8_tile", partial(emit_quantized_tile, 8, each_block), 4)
+int4_tile = compiled("int4_tile", partial(emit_quantized_tile, 4, each_block), 4)

@@ -89,6 +89,16 @@ def store_float16(e: Emitter, halves: Value, index: Value, vector: Value) -> Non
     e.store(b.trunc(b.or_(bits, sign), HALVES), e.at(halves, index, 2))
 
 
+@primitive(types.void, types.Array, types.int64, VECTOR)
+def store_bfloat16(e: Emitter, halves: Value, index: Value, vector: Value) -> None:
+    """Round to nearest even."""
+    b = e.ir
+    bits = b.bitcast(vector, INTS)
+    odd = b.and_(b.lshr(bits, constant(INTS, 16)), constant(INTS, 1))
+    bits = b.lshr(b.add(bits, b.add(odd, constant(INTS, 0x7FFF))), constant(INTS, 16))
+    e.store(b.trunc(bits, HALVES), e.at(halves, index, 2))
+
+
 @primitive(types.void, types.Array, types.int64, VECTOR, types.boolean)
 def store_bytes(e: Emitter, array: Value, offset: Value, whole: Value, evens_first: Value) -> None:
     """Store whole numbers as bytes; `evens_first` orders each eight as 0 2 4 6 1 3 5 7."""

@@ -65,7 +65,7 @@ class TransformersRunner(BaseRunner):
     @property
     def is_exact(self) -> bool:
         """Whether two ways to compute a token should agree to float32's precision."""
-        return self.dtype == torch.float32 and not self.context.quantized
+        return self.dtype == torch.float32 and not self.context.rounds_activations
 
     def load_config(self, folder: Path) -> Any:
         """The model's transformers config. A subclass may override this."""
