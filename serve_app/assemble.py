@@ -10,9 +10,10 @@ from serve_app.engine.core import Engine
 from serve_app.engine.draft_model import ModelDrafter
 from serve_app.engine.ngrams import NgramDrafter
 from serve_app.engine.pooling_engine import PoolingEngine
+from serve_app.engine.row_costs import RowCosts
 from serve_app.engine.runner import Runner
 from serve_app.engine.self_test import ModelFailedError
-from serve_app.engine.speculation import RowCosts, Speculator
+from serve_app.engine.speculation import Speculator
 from serve_app.errors import SetupError, UnsupportedError, first_line
 from serve_app.kernels.cpu.team import Team
 from serve_app.plan import Machine, check_float8, loaded_size, plan_model, usable_runners
@@ -23,9 +24,6 @@ from serve_app.weights.folder import FolderCheckpoint
 from serve_app.weights.gguf.files import GgufFiles
 from serve_app.weights.lora import read_adapter
 
-_CPU_ROWS = RowCosts(memory_bound_rows=3, memory_bound=0.1, compute_bound=0.18, max_rows=16)
-# Estimated, not measured.
-_GPU_ROWS = RowCosts(memory_bound_rows=32, memory_bound=0.02, compute_bound=0.03, max_rows=64)
 _DRAFT_CACHE_TOKENS = 16384
 _MIN_DRAFT_COST = 0.05  # however small a model is, its step has Python and sampling in it
 
@@ -48,7 +46,9 @@ def load_engine(description: ModelDescription) -> Engine:
         if drafter:
             raise SetupError(f"the {engine.runner.name} runner cannot use a 'draft'; leave it out")
     elif config.speculate and not description.pooling:
-        engine.speculator = Speculator(drafter or NgramDrafter(), _row_costs(config))
+        # Recalled drafts are short, and worth less to a GPU than running a step ahead is.
+        ngrams = NgramDrafter(recalls=not engine.runner.can_overlap)
+        engine.speculator = Speculator(drafter or ngrams, _first_row_costs(config))
     return engine
 
 
@@ -127,8 +127,10 @@ def _first_able(runners: list[str], context: LoadContext) -> Runner:
     raise last_refusal
 
 
-def _row_costs(config: EngineConfig) -> RowCosts:
+def _first_row_costs(config: EngineConfig) -> RowCosts:
+    """Estimates, which the engine corrects as it runs."""
     if config.device == "cpu":
-        return _CPU_ROWS
-    # A GPU's graphs, and its memory for sampling, are made for `max_batch` rows.
-    return _GPU_ROWS._replace(max_rows=min(_GPU_ROWS.max_rows, config.max_batch))
+        return RowCosts(memory_bound_rows=3, memory_bound=0.1, compute_bound=0.18, max_rows=16)
+    # A GPU's memory for sampling is set aside for `max_batch` rows.
+    max_rows = min(64, config.max_batch)
+    return RowCosts(memory_bound_rows=32, memory_bound=0.02, compute_bound=0.03, max_rows=max_rows)

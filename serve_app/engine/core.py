@@ -202,6 +202,9 @@ class Engine:
             logger.warning("A step ran out of memory: %s", first_line(error))
         else:
             self._pace(schedule, began)
+            if self.speculator and not schedule.chunks:
+                rows = len(schedule) + sum(map(len, drafts.values()))
+                self.speculator.costs.learn(rows, self._pacer.clock() - began)
             return
         # Outside the handler, whose traceback keeps the step's memory alive.
         tokens = len(schedule.decoding) + schedule.num_chunk_tokens

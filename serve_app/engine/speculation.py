@@ -8,27 +8,15 @@ exactly the tokens that as many steps would have given.
 from collections import Counter
 from itertools import accumulate
 from operator import itemgetter, mul
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
+from serve_app.engine.row_costs import RowCosts
 from serve_app.engine.sequence import Sequence
 
 # For each sequence, its fork after one draft token, after two, and so on.
 Drafts: TypeAlias = dict[Sequence, list[Sequence]]
 
 MAX_DRAFT_TOKENS = 11
-
-
-class RowCosts(NamedTuple):
-    """What one more row adds to a step, as a share of the time of a step with one row."""
-
-    memory_bound_rows: int  # up to here a step mostly waits for its weights
-    memory_bound: float
-    compute_bound: float
-    max_rows: int  # with this many, a batch is full
-
-    def of_step(self, rows: int) -> float:
-        first_rows = min(rows, self.memory_bound_rows)
-        return 1 + (first_rows - 1) * self.memory_bound + (rows - first_rows) * self.compute_bound
 
 
 class Drafter(Protocol):
@@ -52,7 +40,7 @@ class Speculator:
 
     def __init__(self, drafter: Drafter, costs: RowCosts) -> None:
         self.drafter = drafter
-        self._costs = costs
+        self.costs = costs
 
     def draft(self, sequences: list[Sequence], room: int) -> Drafts:
         """Drafts of at most `room` tokens in all."""
@@ -68,7 +56,7 @@ class Speculator:
 
     def _draft_lengths(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
         """Take the likeliest draft tokens, as many as give the most tokens for the time."""
-        room = min(room, self._costs.max_rows - len(sequences))
+        room = min(room, self.costs.max_rows - len(sequences))
         if room <= 0:
             return {}
         candidates = [
@@ -81,15 +69,15 @@ class Speculator:
         rows = len(sequences)
         expected_tokens = float(rows)
         best: dict[Sequence, int] = {}
-        best_speed = expected_tokens / self._costs.of_step(rows)
+        best_speed = expected_tokens / self.costs.of_step(rows)
         for chance, sequence in candidates[:room]:
             counts[sequence] += 1
             rows += 1
             expected_tokens += chance
             # A drafter that is a model takes a step for each token of the longest draft.
             depth = max(counts.values())
-            drafting = self.drafter.cost * depth * self._costs.of_step(len(counts))
-            speed = expected_tokens / (self._costs.of_step(rows) + drafting)
+            drafting = self.drafter.cost * depth * self.costs.of_step(len(counts))
+            speed = expected_tokens / (self.costs.of_step(rows) + drafting)
             if speed > best_speed:
                 best = dict(counts)
                 best_speed = speed

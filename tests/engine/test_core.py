@@ -7,7 +7,8 @@ import pytest
 
 from serve_app.engine.core import Engine
 from serve_app.engine.self_test import ModelFailedError
-from serve_app.engine.speculation import RowCosts, Speculator
+from serve_app.engine.speculation import Speculator
+from tests.support.drafting import FixedCosts
 from tests.support.fake_runner import (
     OWN_CACHES,
     PAGED,
@@ -77,7 +78,7 @@ def test_in_the_runner(failing, position, kind, caplog, make):
         reaching = batch.row_sequences[batch.positions >= position]
         return failing & set(batch.sequence_ids[reaching])
 
-    speculator = Speculator(Knowing(TEXTS), RowCosts(16, 0, 0, 16)) if kind == "drafts" else None
+    speculator = Speculator(Knowing(TEXTS), FixedCosts(16, 0, 0, 16)) if kind == "drafts" else None
     runner = Faulty(is_bad, OWN_CACHES if kind == "own caches" else PAGED)
     check(make(runner, speculator), failing)
     assert caplog.text.count("IndexError: a secret") == len(failing)
@@ -99,7 +100,7 @@ def test_a_failure_that_does_not_come_again_costs_nobody(make):
 @pytest.mark.parametrize("texts", [TEXTS, None], ids=["in the runner", "in the drafter"])
 def test_a_failure_of_drafts_costs_nobody(texts, make):
     runner = Faulty(lambda batch: len(batch.logit_rows) > len(batch.sequence_ids))
-    check(make(runner, Speculator(Knowing(texts), RowCosts(16, 0, 0, 16))), set())
+    check(make(runner, Speculator(Knowing(texts), FixedCosts(16, 0, 0, 16))), set())
 
 
 @pytest.mark.parametrize("cache_spec", [PAGED, OWN_CACHES], ids=["paged", "own caches"])

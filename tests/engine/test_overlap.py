@@ -12,8 +12,9 @@ from serve_app.engine.batch import NO_STATES
 from serve_app.engine.cache_spec import EMPTY_STATE, CacheSpec
 from serve_app.engine.core import Engine
 from serve_app.engine.ngrams import NgramDrafter
-from serve_app.engine.speculation import RowCosts, Speculator
+from serve_app.engine.speculation import Speculator
 from tests.engine.test_windows import WindowedRunner
+from tests.support.drafting import FixedCosts
 from tests.support.fake_runner import (
     BLOCK_SIZE,
     PAGED,
@@ -26,7 +27,7 @@ from tests.support.fake_runner import (
 )
 from tests.support.models import finish, job
 
-FREE_ROWS = RowCosts(16, 0, 0, 16)
+FREE_ROWS = FixedCosts(16, 0, 0, 16)
 
 
 class NoRepeats:
@@ -148,7 +149,7 @@ def test_any_arrivals_stops_cancels_and_preemptions_give_the_same_answers(kind, 
     runner = overlapping(RUNNERS[kind]())
     drafts = drafts and runner.cache_spec.can_undo_step
     engine = Engine(
-        runner, 4, Speculator(NgramDrafter(), RowCosts(1, 0, 0.3, 8)) if drafts else None
+        runner, 4, Speculator(NgramDrafter(), FixedCosts(1, 0, 0.3, 8)) if drafts else None
     )
     retried = []
     engine.scheduler.rewind = lambda: retried.append(True)  # which would hide a wrong step

@@ -87,7 +87,9 @@ def _take(matrices: Iterator[Matrix], *widths: int) -> list[Matrix]:
 def _pack(graph: Graph, context: LoadContext) -> list[Matrix]:
     """The linear ops' matrices, the experts', the tables, and the head unless it is the last."""
     packer = Packer(context)
-    float_packer = Packer(replace(context, config=replace(context.config, quantize="none", bfloat16_products=False)))
+    float_packer = Packer(
+        replace(context, config=replace(context.config, quantize="none", bfloat16_products=False))
+    )
     checkpoint = context.checkpoint
     table_weights = read_other_tables(checkpoint, graph) + read_embedding_and_head(
         checkpoint, graph
