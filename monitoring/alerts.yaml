@@ -52,3 +52,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Answers of {{ $labels.model }} keep losing their replica."
+
+      - alert: TokenraySlowPath
+        expr: min by (model, path) (ray_tokenray_fast_path) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} runs without its fast path {{ $labels.path }}. /status says why."

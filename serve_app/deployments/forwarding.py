@@ -98,8 +98,8 @@ class ForwardToIngress:
         with closing(_Response(send, on_start)) as response:
             scope[ADDRESS_KEY] = bundling.address_of(response.inbox)
             await self._app(scope, receive, response.on_direct_message)
-        if response.failure:
-            raise UnavailableError(_FAILURES[response.failure])
+        if not response.has_started:  # for an ingress that has died, Ray writes nothing at all
+            raise UnavailableError(_FAILURES[response.failure or 500])
 
 
 class _Response:
@@ -111,19 +111,20 @@ class _Response:
         self._messages: asyncio.Queue[Message] = asyncio.Queue()
         self._writing: asyncio.Task[None] | None = None
         self.inbox = Inbox(self._messages.put_nowait)
+        self.has_started = False
         self.failure: int | None = None  # the status, if Ray has answered in the ingress's place
 
     async def on_direct_message(self, message: Message) -> None:
         if EARLIER_KEY not in message:
             self.failure = self.failure or _rays_failure(message)
             if not self.failure:
-                self._on_start()
+                self._start()
                 await self._send(message)
             return
         number, earlier = message.pop(EARLIER_KEY)
         self.inbox.receive([*earlier, (number, message)])
         if self._writing is None:
-            self._on_start()
+            self._start()
             self._writing = asyncio.create_task(self._write())
         if is_last(message):
             await self._writing
@@ -132,6 +133,10 @@ class _Response:
         self.inbox.close()
         if self._writing:
             self._writing.cancel()
+
+    def _start(self) -> None:
+        self.has_started = True
+        self._on_start()
 
     async def _write(self) -> None:
         while True:

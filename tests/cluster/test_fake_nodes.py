@@ -60,7 +60,7 @@ def check_metrics(cloud, service):
     }
     files = "".join(path.read_text() for path in (ROOT / "monitoring").iterdir())
     assert set(re.findall(r"ray_tokenray_\w+", files)) == {name for name, _ in documented}
-    missing = set(documented)
+    missing = {pair for pair in documented if "fast_path" not in pair[0]}  # only a GPU has those
 
     def all_are_exported():
         for text in cloud.scrape():

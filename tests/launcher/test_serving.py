@@ -161,9 +161,11 @@ def test_the_wheel_serves_elsewhere_and_a_second_signal_stops_it(installed, mode
         descendants = wait_until_serving(server)
         environment["TOKENRAY_URL"] = server.url
         [shown] = re.findall(r"curl .*", server.shown())
-        readme = re.search(r"^curl (.*\\\n)*.*", (ROOT / "README.md").read_text(), re.M)[0]
-        for line in (shown, readme.replace(":8000", f":{server.port}")):
-            assert shell(f"{line} --silent | head -n 1").startswith('data: {"id":"chatcmpl')
+        assert shell(f"{shown} --silent | head -n 1").startswith('data: {"id":"chatcmpl')
+        readme = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+        example = readme.replace(":8000", f":{server.port}").replace("smollm2", "tiny")
+        (tmp_path / "example.py").write_text(example.replace("stream=", "max_tokens=20, stream="))
+        assert shell("python example.py").strip()
         assert shell("echo a | tokenray chat --temperature 0 --max-tokens 20").strip()
         assert re.search(r"^tiny +ready .* cpu +fused", shell("tokenray status"), re.M)
         for file in (ROOT / "serve_app/web/static").iterdir():

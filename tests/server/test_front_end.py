@@ -79,7 +79,8 @@ class TestLosses:
             wait_for(lambda: server.status("tiny")["replicas"][0]["running"])
             process_named(server, ":ingress").suspend()
             assert server.get("/health").status_code == 503
-            assert (reply.result().status_code, reply.result().json()["type"]) == (503, "error")
+            assert reply.result().status_code == 503, reply.result().text
+            assert reply.result().json()["type"] == "error"
             wait_for(lambda: is_healthy(server), 120)
             wait_for(lambda: not server.status("tiny")["replicas"][0]["running"])
 

@@ -1,5 +1,7 @@
 """A replica with tensor parallelism, in a server of its own."""
 
+import re
+
 import psutil
 import pytest
 
@@ -29,7 +31,7 @@ def test_a_stream_outlives_a_rank_and_no_rank_outlives_the_first(tiny, tmp_path)
             text += "".join(chunk.choices[0].text for chunk in chunks)
         assert has_ended(first)
         assert "its rank 1 ended with status -9" in server.log
-        assert 'failovers_total{model="split"} 1' in server.get("/metrics").text
+        assert re.search(r'failovers_total\{model="split",.*\} 1.0', server.get("/metrics").text)
         assert text == complete(**REQUEST, max_tokens=400).choices[0].text
 
         first, follower = ranks_of(server)

@@ -13,6 +13,7 @@ from torch import Tensor
 from serve_app.kernels.layout import MAX_PARTS, Layout
 
 _MIN_SIDE = 16  # of a `tl.dot`
+_REGISTERS = 255  # all that a thread can have. Left to itself, the assembler spills to use fewer
 _MAX_TILE = 64  # positions that a program reads at once
 _TILE_BYTES = 16 << 10  # of their keys: two tiles of keys and values fit any card's shared memory
 
@@ -43,6 +44,7 @@ def attend(
             float(scale), window,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, BLOCK=block, RUN_TOKENS=work.run_tokens,
             WIDTH=width, ROWS=rows, TILE=tile, CAP=cap, num_warps=8 if width > 128 else 4,
+            maxnreg=_REGISTERS,
         )  # fmt: skip
         _merge_parts[len(work.splits), heads](
             partials, log_totals, out, work.items, work.splits,
@@ -71,6 +73,8 @@ def _attend(
     start = tl.load(positions + first)
     sequence = tl.load(sequences + first)
     table = tables + sequence * table_stride
+    keys += kv_head * DIM
+    values += kv_head * DIM
 
     # A row is one query head of one token.
     rows = tl.arange(0, ROWS)
@@ -105,8 +109,8 @@ def _attend(
     weighted = tl.zeros([ROWS, WIDTH], tl.float32)
     for tile_start in range(low, high, TILE):  # Triton overlaps loads with arithmetic only in `for`
         seen = tile_start + tl.arange(0, TILE)
-        block = tl.load(table + seen // BLOCK, seen < high, 0).to(tl.int64)
-        place = (((block * BLOCK + seen % BLOCK) * KV_HEADS + kv_head) * DIM)[:, None]
+        slot = tl.load(table + seen // BLOCK, seen < high, 0) * BLOCK + seen % BLOCK
+        place = (slot.to(tl.int64) * (KV_HEADS * DIM))[:, None]
         cached = (seen < high)[:, None] & (dims < DIM)[None, :]
         k = tl.load(keys + place + dims[None, :], cached, 0.0).to(q.dtype)
         v = tl.load(values + place + dims[None, :], cached, 0.0).to(q.dtype)
