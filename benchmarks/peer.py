@@ -32,7 +32,10 @@ class LlamaCpp:
         context = llama.llama_init_from_model(self._model, settings)
         batch = llama.llama_batch_init(streams * prompt, 0, 1)
         total = 0.0
-        for positions in [range(prompt), *(range(at, at + 1) for at in range(prompt, prompt + new - 1))]:
+        for positions in [
+            range(prompt),
+            *(range(at, at + 1) for at in range(prompt, prompt + new - 1)),
+        ]:
             batch.n_tokens = streams * len(positions)
             for row in range(batch.n_tokens):
                 stream, index = divmod(row, len(positions))

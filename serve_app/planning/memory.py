@@ -6,10 +6,10 @@ from typing import Any
 from serve_app.engine.config import EngineConfig
 from serve_app.errors import SetupError
 from serve_app.planning.gpu_memory import GIB
-from serve_app.weights.formats.base import LOADED_BITS
 from serve_app.weights.tensors import Header
 
 _FLOAT_BITS = {"float32": 32, "float16": 16, "bfloat16": 16}
+_ROUNDED_BITS = {"int4": (4.75, 5), "int8": (8.1875, 8.25), "fp8": (8, 8)}  # on a CPU, and a GPU
 _MODEST_CACHE = 4 * GIB
 _UNUSED_PARTS = {"audio_tower", "embed_audio", "mtp"}  # the last is a head that drafts tokens
 # What a replica's process holds beside weights and cache, as `benchmarks.memory` measures it.
@@ -44,9 +44,7 @@ def weight_bytes(
 
 def rounded_bits(quantize: str, on_gpu: bool) -> float:
     """Of a weight that is quantized at load, with its share of its group's scale."""
-    if quantize == "fp8":
-        return 8
-    return LOADED_BITS["INT4" if quantize == "int4" else "INT8"][on_gpu]
+    return _ROUNDED_BITS[quantize][on_gpu]
 
 
 def replica_bytes(weights: int, imports_torch: bool) -> int:

@@ -18,8 +18,9 @@ from serve_app.kernels.cpu.number_types import pack_codes
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"
+VNNI = f"{AVX2},+avx512f,+avx512bw,+avx512vnni"
 TARGETS = [
-    (isa.AVX512_VNNI, X86, f"{AVX2},+avx512f,+avx512bw,+avx512vnni", r"vpdpbusd.*zmm"),
+    (isa.AVX512_VNNI, X86, VNNI, r"vpdpbusd.*zmm"),
     (isa.AVX512, X86, f"{AVX2},+avx512f,+avx512bw,-avx512vnni", r"vpmaddubsw.*zmm"),
     (isa.AVX_VNNI, X86, f"{AVX2},+avxvnni", r"vpdpbusd.*ymm"),
     (isa.AVX2, X86, AVX2, r"vpmaddubsw.*ymm"),
@@ -27,6 +28,11 @@ TARGETS = [
     (isa.PORTABLE, ARM, "+neon", r"mul\s+v"),
     (isa.PORTABLE, X86, "+sse2", r"pmullw"),
 ]
+
+
+def test_bfloat16_and_amx_are_found():
+    assert isa.choose(X86, "generic", f"{VNNI},+avx512bf16,-amx-int8") == isa.AVX512_BF16
+    assert isa.choose(X86, "generic", f"{VNNI},+avx512bf16,+amx-int8,+amx-bf16") == isa.AMX
 
 
 class Emulator(Emitter):

@@ -19,6 +19,12 @@ from serve_app.kernels.cpu.team import Team
 CODED = [number_type for number_type in ENCODINGS if number_type not in BITS]
 
 
+@pytest.fixture(params={False, amx.is_usable()})
+def with_and_without_amx(request, monkeypatch):
+    monkeypatch.setattr(amx, "is_usable", lambda: request.param)
+    monkeypatch.setattr("serve_app.kernels.cpu.matrix.tile_code", cache(tile_code.__wrapped__))
+
+
 def packed(values, number_type, team, group=32):
     matrix = Matrix(*values.shape, number_type, Arena(), group)
     matrix.fill(0, values, team)
@@ -69,10 +75,8 @@ def test_float_product_matches_numpy(number_type, team):
 
 
 @pytest.mark.skipif(not isa.HOST.has_bfloat16, reason="this processor has no bfloat16 product")
-@pytest.mark.parametrize("has_amx", {False, amx.is_usable()})
-def test_bfloat16_products_round_only_their_operands(has_amx, team, monkeypatch):
-    monkeypatch.setattr(amx, "is_usable", lambda: has_amx)
-    monkeypatch.setattr("serve_app.kernels.cpu.matrix.tile_code", cache(tile_code.__wrapped__))
+@pytest.mark.usefixtures("with_and_without_amx")
+def test_bfloat16_products_round_only_their_operands(team):
     weights, x, bias = random(70, 100), random(53, 100), random(70)
     matrix = packed(weights, NumberType.BFLOAT16_PAIRS, team)
     matrix.bias[:70] = bias
@@ -117,11 +121,13 @@ def test_extreme_codes_and_activations_do_not_overflow(number_type, team):
     np.testing.assert_allclose(multiply(matrix, x, team), want, rtol=0.02)
 
 
+@pytest.mark.usefixtures("with_and_without_amx")
 @pytest.mark.parametrize("number_type", [*FLOAT_TYPES, *BITS])
 def test_a_row_does_not_depend_on_its_neighbours_or_on_threads(number_type, team):
     check_invariance(packed(random(96, 160), number_type, team), random(43, 160))
 
 
+@pytest.mark.usefixtures("with_and_without_amx")
 @pytest.mark.parametrize("number_type", CODED)
 def test_nor_does_it_with_coded_weights(number_type):
     check_invariance(coded(96, 256, number_type), random(43, 256))

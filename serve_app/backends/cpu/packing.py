@@ -21,6 +21,7 @@ from serve_app.weights.formats.base import (
     pieces,
 )
 
+_INT8_GROUP = 128  # smaller ones would be more to read, and gain no perplexity
 _BY_DTYPE = {dtype: number_type for number_type, dtype in FLOAT_TYPES.items()}
 
 
@@ -56,7 +57,9 @@ class Packer:
             number_type = NumberType[first.number_type]
             matrix = Matrix(rows, first.inputs, number_type, arena, first.group, first.order)
         else:
-            matrix = Matrix(rows, first.inputs, self._number_type(stack, is_table), arena)
+            number_type = self._number_type(stack, is_table)
+            group = _INT8_GROUP if number_type == NumberType.INT8 else BLOCK
+            matrix = Matrix(rows, first.inputs, number_type, arena, group)
         for weight, start in zip(stack, starts, strict=True):
             if isinstance(weight, GroupQuantized):
                 self._copy_codes(weight, matrix, start)

@@ -28,6 +28,7 @@ _TILE_DATA = 18
 _STORE_AHEAD = 1
 _MULTIPLY_AHEAD = 2
 _UNPACK_AHEAD = 4
+_PRODUCTS, _QUADS, _LINES = 0, 2, 4  # the first of two registers for each
 _RING = 4  # blocks whose lines, and whose products, are kept
 
 binding.initialize_native_asmparser()  # for instructions that are written as text
@@ -78,14 +79,11 @@ def each_block(
     initial: Value,
     out: Value,
 ) -> Iterator[Block]:
-    """As `tiles.each_block`, for 16 rows or more. The last 16 may repeat some before them."""
+    """As `tiles.each_block`, for a multiple of 16 rows."""
     b = e.ir
     e.align_stack()
     pipeline = _Pipeline(e, codes, tile, blocks)
-    with e.loop(b.udiv(b.add(count, I64(ROWS - 1)), I64(ROWS))) as group:
-        first = e.call("llvm.smin.i64", I64, b.mul(group, I64(ROWS)), b.sub(count, I64(ROWS)))
-        own_x = rows_from(e, x, first)
-        sums = tiles.start_sums(e, rows_from(e, initial, first), ROWS)
+    for sums, own_x in tiles.each_group(e, ROWS, count, x, initial, out):
         inputs = tiles.row_pointers(e, own_x, ROWS)
         with e.loop(I64(_UNPACK_AHEAD)) as lead:
             pipeline.advance(own_x, b.sub(lead, I64(_UNPACK_AHEAD)))
@@ -93,13 +91,7 @@ def each_block(
             pipeline.advance(own_x, index)
             quads = [e.at(row, index, block_bytes(e.isa, codes.bits)) for row in inputs]
             yield Block(index, sums, quads, partial(pipeline.products, index))
-        tiles.store_sums(e, sums, rows_from(e, out, first))
     release(e)
-
-
-def rows_from(e: Emitter, operand: Value, first: Value) -> Value:
-    start, stride = (e.ir.extract_value(operand, index) for index in range(2))
-    return e.ir.insert_value(operand, e.ir.add(start, e.ir.mul(first, stride)), 0)
 
 
 class _Pipeline:
@@ -113,28 +105,26 @@ class _Pipeline:
         self._codes = codes
         self._tile = tile
         self._blocks = blocks
-        self._parts = 2 if codes.bits == 6 else 1  # those have a scale for each half of a block
-        self._depth = BLOCK // self._parts
         self._lines = _buffer(e, _RING * 8 * LINE)
-        self._products = _buffer(e, _RING * self._parts * ROWS * LINE)
-        shapes = dict.fromkeys(range(4), (I64(ROWS), LINE))
-        shapes |= dict.fromkeys((4, 5), (I64(ROWS), self._depth))
-        shapes |= dict.fromkeys((6, 7), (I64(self._depth // 4), LINE))
-        configure(e, shapes)
+        self._products = _buffer(e, _RING * ROWS * LINE)
+        shapes = {_PRODUCTS: (ROWS, LINE), _QUADS: (ROWS, BLOCK), _LINES: (8, LINE)}
+        pairs = [(first + parity, shape) for first, shape in shapes.items() for parity in (0, 1)]
+        configure(e, {register: (I64(rows), width) for register, (rows, width) in pairs})
 
     def advance(self, x: Value, index: Value) -> None:
         """Do each stage's next block, while the sums take the block at `index`."""
         e = self._e
         for block in self._ahead(index, _STORE_AHEAD):
-            for half, result, _ in self._each_part(block):
-                store(e, result, self._products_of(block, half), I64(LINE))
+            for parity in self._each_parity(block):
+                store(e, _PRODUCTS + parity, self._products_of(block), I64(LINE))
         for block in self._ahead(index, _MULTIPLY_AHEAD):
             quads = e.at(e.ir.extract_value(x, 0), block, block_bytes(e.isa, self._codes.bits))
-            for half, result, side in self._each_part(block):
-                load(e, 4 + side, e.at(quads, half * self._depth), e.ir.extract_value(x, 1))
-                load(e, 6 + side, e.at(self._lines_of(block), half * 4 * LINE), I64(LINE))
+            for parity in self._each_parity(block):
+                result, left, right = (first + parity for first in (_PRODUCTS, _QUADS, _LINES))
+                load(e, left, quads, e.ir.extract_value(x, 1))
+                load(e, right, self._lines_of(block), I64(LINE))
                 run(e, f"tilezero %tmm{result}")
-                run(e, f"tdpbsud %tmm{6 + side}, %tmm{4 + side}, %tmm{result}")
+                run(e, f"tdpbsud %tmm{right}, %tmm{left}, %tmm{result}")
         for block in self._ahead(index, _UNPACK_AHEAD):
             stored = e.at(self._tile, block, LINE * self._codes.bits)
             tiles.prefetch_codes(e, self._codes, stored)
@@ -143,8 +133,9 @@ class _Pipeline:
                     e.store(line, e.at(self._lines_of(block), number * LINE))
 
     def products(self, index: Value, half: int | None) -> list[Value]:
+        assert half is None  # products of half a block are no quicker here than with VNNI
         e = self._e
-        start = self._products_of(index, half or 0)
+        start = self._products_of(index)
         return [e.load(INTS, e.at(start, row * LINE)) for row in range(ROWS)]
 
     def _ahead(self, index: Value, distance: int) -> Iterator[Value]:
@@ -154,21 +145,16 @@ class _Pipeline:
         with b.if_then(b.icmp_unsigned("<", block, self._blocks), likely=True):
             yield block
 
-    def _each_part(self, block: Value) -> Iterator[tuple[int, int, int]]:
-        """Each half of the block, the register of its result, and which operands' are its own."""
-        for parity in self._e.each_case(self._e.ir.and_(block, I64(1)), range(2)):
-            for half in range(self._parts):
-                yield half, 2 * parity + half, half if self._parts == 2 else parity
+    def _each_parity(self, block: Value) -> Iterator[int]:
+        return self._e.each_case(self._e.ir.and_(block, I64(1)), range(2))
 
     def _lines_of(self, block: Value) -> Value:
         if self._codes.bits == 8:
             return self._e.at(self._tile, block, 8 * LINE)
         return self._e.at(self._lines, self._e.ir.and_(block, I64(_RING - 1)), 8 * LINE)
 
-    def _products_of(self, block: Value, half: int) -> Value:
-        e = self._e
-        own = e.at(self._products, e.ir.and_(block, I64(_RING - 1)), self._parts * ROWS * LINE)
-        return e.at(own, half * ROWS * LINE)
+    def _products_of(self, block: Value) -> Value:
+        return self._e.at(self._products, self._e.ir.and_(block, I64(_RING - 1)), ROWS * LINE)
 
 
 def _buffer(e: Emitter, size: int) -> Value:

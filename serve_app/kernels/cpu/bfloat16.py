@@ -59,7 +59,7 @@ def _emit_amx_tile(
     b = e.ir
 
     def rows_of(operand: Value, part: int) -> tuple[Value, Value]:
-        own = amx.rows_from(e, operand, I64(part * amx.ROWS))
+        own = tiles.rows_from(e, operand, I64(part * amx.ROWS))
         return b.extract_value(own, 0), b.extract_value(own, 1)
 
     for parts in e.each_case(b.udiv(b.add(count, I64(amx.ROWS - 1)), I64(amx.ROWS)), range(1, 3)):

@@ -5,7 +5,7 @@ signed activation bytes. Their product adds four byte products to each of 16 lan
 """
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from typing import NamedTuple
 
@@ -89,7 +89,10 @@ def _line_products(
 ) -> list[Value]:
     if e.isa.byte_product == "pairs":
         return _products_by_pairs(e, bits, lines, count, rows)
-    add = {"vnni": _add_vnni, "sdot": _add_sdot, "portable": _add_portable}[e.isa.byte_product]
+    adders = {"vnni": _add_vnni, "sdot": _add_sdot, "portable": _add_portable}
+    add: Callable[..., Value] = adders[e.isa.byte_product]
+    if len(rows) > e.isa.integer_rows:
+        add = partial(_add_pinned, add)
     if shift := code_shift(e, bits):  # Arm multiplies signed bytes only
         lines = (e.ir.xor(line, constant(BYTES, shift)) for line in lines)
     return _accumulate(e, add, [INTS(None)] * len(rows), lines, rows)
@@ -145,6 +148,10 @@ def _pinned(e: Emitter, vector: Value) -> Value:
     parts = e.split(vector, 512 // e.isa.register_bits)
     kind = ir.FunctionType(parts[0].type, [parts[0].type])
     return e.join([e.ir.asm(kind, "", "=v,0", [part], True) for part in parts])
+
+
+def _add_pinned(add: Callable[..., Value], e: Emitter, *operands: Value) -> Value:
+    return _pinned(e, add(e, *operands))
 
 
 def _add_vnni(e: Emitter, total: Value, line: Value, quad: Value) -> Value:

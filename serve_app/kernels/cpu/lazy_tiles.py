@@ -26,7 +26,8 @@ class TileCode(NamedTuple):
 
     rows: int  # the most that the usual loop takes
     address: int = 0  # of the usual loop, unless that is a part of `multiply`
-    wide_address: int = 0  # of one that takes any number of rows from 16 on, with the same results
+    wide_rows: int = 0  # a quicker loop takes multiples of these, and gives the same results
+    wide_address: int = 0
 
 
 @cache
@@ -40,12 +41,21 @@ def tile_code(number_type: NumberType) -> TileCode:
         return TileCode(HOST.float_rows, _compile(name, format_tiles.float8_tile))
     if number_type < NumberType.INT8:
         return TileCode(HOST.float_rows)
-    usual = wide = 0
+    usual = 0
     if number_type not in (NumberType.INT8, NumberType.INT4):
         usual = _compile(name, format_tiles.integer_tile(number_type, tiles.each_block))
-    if amx.is_usable():
-        wide = _compile(f"{name}_amx", format_tiles.integer_tile(number_type, amx.each_block))
-    return TileCode(HOST.integer_rows, usual, wide)
+    return TileCode(HOST.integer_rows, usual, *_wide_loop(number_type))
+
+
+def _wide_loop(number_type: NumberType) -> tuple[int, int]:
+    name = number_type.name
+    if number_type != NumberType.Q6_K and amx.is_usable():  # it has a scale for half a block
+        tile = format_tiles.integer_tile(number_type, amx.each_block)
+        return amx.ROWS, _compile(f"{name}_amx", tile)
+    if HOST.byte_product == "vnni" and HOST.register_bits == 512:
+        tile = format_tiles.integer_tile(number_type, tiles.each_wide_block)
+        return tiles.WIDE_ROWS, _compile(f"{name}_wide", tile)
+    return 0, 0
 
 
 def _compile(name: str, tile: Any) -> int:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.kernels.cpu import amx, dot, tiles
+from serve_app.kernels.cpu import dot, tiles
 from serve_app.kernels.cpu import vector as v
 from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import LANES, address
 from serve_app.kernels.cpu.isa import HOST
-from serve_app.kernels.cpu.jit import inlined, kernel, routine
+from serve_app.kernels.cpu.jit import kernel, routine
 from serve_app.kernels.cpu.lazy_tiles import call_tile
 from serve_app.kernels.cpu.number_types import ENCODINGS, NumberType
 from serve_app.kernels.cpu.team import START, STOP, Worker, claim
@@ -18,7 +18,6 @@ from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
 Rows = tuple[int, int]  # an address, and the bytes from one row to the next
 
-_WIDE_ROWS = amx.ROWS
 _INT8_IN_SHORTS = dot.sums_in_shorts(HOST, 8)
 # Of 32 packed inputs, by the matrix's NumberType.
 _BLOCK_BYTES = tuple(
@@ -98,11 +97,12 @@ def multiply(
     """out[start:end] = packed[start:end] @ matrix.T + (what it held if `add`, else the bias)"""
     step = matrix.tile_rows
     row_bytes = matrix.columns // BLOCK * _BLOCK_BYTES[matrix.number_type]
-    panel = max(4, _INPUT_CACHE_BYTES // max(1, row_bytes * step) // 2 * 2) * step
+    unit = max(step, matrix.wide_rows)
+    panel = max(4, _INPUT_CACHE_BYTES // max(1, row_bytes * unit)) * unit
     while claim(worker, matrix.tiles):
         for first in range(start, end, panel):
             last = min(end, first + panel)
-            wide = _wide_rows(last - first) if matrix.wide_code and not add else 0
+            wide = (last - first) // unit * unit if matrix.wide_rows else 0
             for tile in range(worker[START], worker[STOP]):
                 row = first
                 while row < last:
@@ -113,13 +113,6 @@ def multiply(
                     initial = y if add else (matrix.bias + 4 * LANES * tile, 0)
                     _multiply_tile(matrix, tile, count, x, initial, y, is_wide)
                     row += count
-
-
-@inlined
-def _wide_rows(rows: int) -> int:
-    """Those that the wide loop takes. For a last few, it would repeat more than it saves."""
-    rest = rows % _WIDE_ROWS
-    return rows - rest if rows < _WIDE_ROWS or rest <= _WIDE_ROWS // 2 else rows
 
 
 @routine

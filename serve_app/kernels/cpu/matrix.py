@@ -34,7 +34,7 @@ BITS = {NumberType.INT8: 8, NumberType.INT4: 4}  # of the types that floats can 
 # What compiled code knows of a matrix. Its arrays and its code are addresses.
 _FIELDS = (
     "number_type tiles inputs columns weights tile_bytes groups groups_bytes group_shift "
-    "bias order tile_rows tile_code wide_code"
+    "bias order tile_rows tile_code wide_rows wide_code"
 )
 DESCRIPTOR = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 

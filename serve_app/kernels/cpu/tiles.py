@@ -35,6 +35,7 @@ from serve_app.kernels.cpu.emit import (
 
 GROUP_BYTES = 3 * LANES  # a tile's float16 scales, then its uint8 zero points
 PREFETCH_BYTES = 2048
+WIDE_ROWS = 12  # whose sums and products fit in AVX-512's registers
 
 _INT = types.int64
 _ROWS = types.UniTuple(types.int64, 2)
@@ -45,6 +46,11 @@ def row_pointers(e: Emitter, operand: Value, count: int) -> list[Value]:
     start = e.ir.extract_value(operand, 0)
     stride = e.ir.extract_value(operand, 1)
     return [e.at(start, row, stride) for row in range(count)]
+
+
+def rows_from(e: Emitter, operand: Value, first: Value) -> Value:
+    start, stride = (e.ir.extract_value(operand, index) for index in range(2))
+    return e.ir.insert_value(operand, e.ir.add(start, e.ir.mul(first, stride)), 0)
 
 
 def start_sums(e: Emitter, initial: Value, count: int) -> list[Value]:
@@ -144,13 +150,46 @@ def each_block(
     e.align_stack()
     for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
         sums = start_sums(e, initial, rows)
-        inputs = row_pointers(e, x, rows)
-        with e.loop(blocks) as index:
-            stored = e.at(tile, index, 64 * codes.bits)
-            prefetch_codes(e, codes, stored)
-            quads = [e.at(row, index, block_bytes(e.isa, codes.bits)) for row in inputs]
-            yield Block(index, sums, quads, partial(block_products, e, codes, stored, quads))
+        yield from _blocks_in_registers(e, codes, sums, x, tile, blocks)
         store_sums(e, sums, out)
+
+
+def each_wide_block(
+    e: Emitter,
+    codes: Codes,
+    count: Value,
+    x: Value,
+    tile: Value,
+    blocks: Value,
+    initial: Value,
+    out: Value,
+) -> Iterator[Block]:
+    """The same for a multiple of `WIDE_ROWS`, which share the work of unpacking each block."""
+    e.align_stack()
+    for sums, own_x in each_group(e, WIDE_ROWS, count, x, initial, out):
+        yield from _blocks_in_registers(e, codes, sums, own_x, tile, blocks)
+
+
+def each_group(
+    e: Emitter, rows: int, count: Value, x: Value, initial: Value, out: Value
+) -> Iterator[tuple[list[Value], Value]]:
+    """Emit the caller's loop body for each so many `rows`, with their sums and their activations."""
+    with e.loop(e.ir.udiv(count, I64(rows))) as group:
+        first = e.ir.mul(group, I64(rows))
+        sums = start_sums(e, rows_from(e, initial, first), rows)
+        yield sums, rows_from(e, x, first)
+        store_sums(e, sums, rows_from(e, out, first))
+
+
+def _blocks_in_registers(
+    e: Emitter, codes: Codes, sums: list[Value], x: Value, tile: Value, blocks: Value
+) -> Iterator[Block]:
+    inputs = row_pointers(e, x, len(sums))
+    with e.loop(blocks) as index:
+        stored = e.at(tile, index, 64 * codes.bits)
+        prefetch_codes(e, codes, stored)
+        quads = [e.at(row, index, block_bytes(e.isa, codes.bits)) for row in inputs]
+        yield Block(index, sums, quads, partial(block_products, e, codes, stored, quads))
 
 
 def prefetch_codes(e: Emitter, codes: Codes, stored: Value) -> None:
@@ -160,7 +199,7 @@ def prefetch_codes(e: Emitter, codes: Codes, stored: Value) -> None:
 
 def emit_quantized_tile(
     bits: int,
-    walk: Callable[..., Iterator[Block]],  # `each_block`, or that of `amx`
+    walk: Callable[..., Iterator[Block]],  # `each_block`, or one like it
     e: Emitter,
     count: Value,
     x: Value,

@@ -9,6 +9,7 @@ import transformers
 
 from benchmarks import quality
 from serve_app.errors import SetupError
+from serve_app.kernels.cpu.isa import HOST
 from tests.support.families import LAYOUTS
 from tests.support.models import (
     engine_for,
@@ -16,6 +17,7 @@ from tests.support.models import (
     greedy_reference,
     job,
     logits_in_chunks,
+    relative_error,
     tiny_model,
 )
 
@@ -99,6 +101,17 @@ def test_smollm_matches_transformers(smollm):
     np.testing.assert_allclose(logits_in_chunks(engine.runner, tokens, [100]), want, atol=1e-3)
     on_torch = engine_for(smollm, runner="fused-gpu", kv_cache_gb=0.01).runner
     np.testing.assert_allclose(logits_in_chunks(on_torch, tokens, [99, 1]), want, atol=1e-3)
+
+
+@pytest.mark.parametrize("runner", ["fused", "paged"])
+def test_bfloat16_products_are_as_near_as_transformers_own_bfloat16(runner, tmp_path):
+    model, tokens = tiny_model(tmp_path), list(range(5, 45))
+    want = model(torch.tensor([tokens])).logits[0].detach()
+    theirs = model.bfloat16()(torch.tensor([tokens])).logits[0].detach().float()
+    runner = engine_for(tmp_path, runner=runner, bfloat16_products=True).runner
+    error = relative_error(logits_in_chunks(runner, tokens), want)
+    assert error < relative_error(theirs, want)
+    assert (error > 1e-4) == HOST.has_bfloat16  # elsewhere the setting changes nothing
 
 
 @pytest.mark.slow
