@@ -14,7 +14,7 @@ def draw_ratios(ratios: Mapping[str, float], path: Path) -> None:
     colours = [_BLUE if ratio >= 1 else _ORANGE for ratio in ratios.values()]
     axes.bar_label(axes.barh([*ratios], [*ratios.values()], color=colours), fmt="%.2f×", padding=3)
     axes.axvline(1, color=_GREY, linestyle="--", linewidth=1)
-    axes.set_xlabel("Tokenray over HTTP, as a multiple of llama.cpp's library")
+    axes.set_xlabel("Tokenray over HTTP, as a multiple of the faster peer")
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)

@@ -29,7 +29,7 @@ class ModelSpec(ModelDescription):
 def describe(
     config: ModelConfig, runners: Mapping[str, str] | None = None, limits: Limits | None = None
 ) -> ModelSpec:
-    if config.has_automatic_mps and _is_quantized(config):
+    if config.has_automatic_mps and is_quantized(config):
         # MPS has no product for packed weights, and would unpack them all in every step.
         config = config.model_copy(update={"device": "cpu"})
     description = describe_model(engine_config(config), runners)
@@ -60,7 +60,7 @@ def is_template_path(chat_template: str) -> bool:
     return not is_text and chat_template not in _named_templates()
 
 
-def _is_quantized(config: ModelConfig) -> bool:
+def is_quantized(config: ModelConfig) -> bool:
     if config.quantize != "none":
         return True
     with naming_model(config.name):

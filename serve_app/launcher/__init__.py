@@ -44,7 +44,7 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
     _check_port(schema.http_options.host, schema.http_options.port)
     if schema.grpc_options.grpc_servicer_functions:
         _check_port("0.0.0.0", schema.grpc_options.port)
-    with tempfile.TemporaryDirectory(prefix="tokenray-") as folder:
+    with tempfile.TemporaryDirectory(prefix="tokenray-") as folder, ExitStack() as helpers:
         fork_server = None
         if variables and sys.platform == "linux":  # macOS's libraries do not survive a fork
             import serve_app.app  # noqa: F401 (for the copies)
@@ -52,15 +52,22 @@ def serve_until_stopped(document: Document, log: Path | None) -> None:
 
             document = document.without_runtime_envs()
             fork_server = start_fork_server(Path(folder))
-        _serve(document, log, Path(folder), fork_server)
+        warning = document.exposure_warning()
+        configs = [_prepare(args, helpers) for args in document.all_args]
+        _serve(document, configs, warning, log, Path(folder), fork_server)
 
 
-def _serve(document: Document, log: Path | None, folder: Path, fork_server: int | None) -> None:
+def _serve(
+    document: Document,
+    configs: list[Config],
+    warning: str | None,
+    log: Path | None,
+    folder: Path,
+    fork_server: int | None,
+) -> None:
     schema = document.validated()
     host = schema.http_options.host
     port = schema.http_options.port
-    warning = document.exposure_warning()
-    configs = [_prepare(args) for args in document.all_args]
     names = ", ".join(model.name for config in configs for model in config.models)
     with Output(log, port) as output, ExitStack() as stack:
         if output.log:
@@ -109,12 +116,14 @@ def _check_port(host: str, port: int) -> None:
         raise SetupError(f"cannot listen on {host}:{port}: {reason}") from None
 
 
-def _prepare(args: dict[str, Any]) -> Config:
+def _prepare(args: dict[str, Any], helpers: ExitStack) -> Config:
     """Find what can be found before Ray starts, and download the weights with a progress bar."""
     from serve_app.app import bind, describe_all
+    from serve_app.launcher.compiling import compile_ahead
 
     config, specs = describe_all(args)
     bind(config, specs)
+    compile_ahead(specs, helpers)
     for spec in specs:
         with naming_model(spec.card.name):
             for model in filter(None, [spec, spec.draft]):

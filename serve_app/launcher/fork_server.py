@@ -20,6 +20,8 @@ from typing import NoReturn
 from serve_app.deployments.ray_internals import WORKER_MODULES
 from serve_app.launcher.worker import FORK_SERVER, die_with_parent
 
+_REPLICA_MODULE = "serve_app.assemble"  # with Numba. It loads here while Ray starts
+
 
 def start_fork_server(folder: Path) -> int:
     """Returns its pid. Call it before this process has threads, which no copy of it would have."""
@@ -41,7 +43,7 @@ def _serve(listener: socket.socket) -> None:
     os.setpgid(0, 0)  # a terminal's Ctrl-C is for the launcher alone
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that workers leave no zombies
-    for module in WORKER_MODULES:
+    for module in (*WORKER_MODULES, _REPLICA_MODULE):
         importlib.import_module(module)
     gc.freeze()
     while True:

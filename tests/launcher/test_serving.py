@@ -136,7 +136,7 @@ def installed(tmp_path):
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     # Numba files compiled kernels by their source's path. Compiling them again takes a minute.
     name = UserProvidedCacheLocator.get_suitable_cache_subpath
-    compiled = jit._cache_folder() / name(jit.__file__)
+    compiled = jit.cache_folder() / name(jit.__file__)
     if compiled.exists():
         theirs = name(str(packages / "serve_app/kernels/cpu/jit.py"))
         shutil.copytree(compiled, tmp_path / "kernels" / compiled.parent.name / theirs)

@@ -1,14 +1,13 @@
 """How kernels are compiled, and where the compiled code is kept."""
 
 import fcntl
-import hashlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+
+from serve_app.kernels.cpu.cache_folder import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,18 +15,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
-def _cache_folder() -> Path:
-    # Numba notices a change only in an entry point's own file, so all sources name the folder.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("NUMBA_CACHE_DIR") or caches / "tokenray" / "kernels")
-    return root / hashlib.sha256(sources).hexdigest()[:16]
-
-
 def kernel(function: Function) -> Function:
     """Compile an entry point that Python calls, and cache it on disk."""
     usual = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(_cache_folder())
+    numba.config.CACHE_DIR = str(cache_folder())
     try:
         compiled = numba.njit(cache=True, **_OPTIONS)(function)
     finally:
@@ -47,7 +38,7 @@ def _turn(name: str) -> Iterator[None]:
     """Of replicas that start together, one compiles, and the others find its result."""
     with ExitStack() as stack:
         with suppress(OSError):  # the folder may be read-only
-            lock = stack.enter_context((_cache_folder() / f"{name}.lock").open("w"))
+            lock = stack.enter_context((cache_folder() / f"{name}.lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -172,7 +172,10 @@ class Matrix:
         if self.number_type in BITS:
             out = np.empty((len(rows), self.columns), np.float32)
             groups = self.groups[..., None].view(np.uint8)
-            dequantize_rows(self.weights, groups, BITS[self.number_type], self.group, rows, out)
+            words = self.weights.view()
+            # As when they are mapped from disk, or Numba would compile again for that.
+            words.flags.writeable = groups.flags.writeable = False
+            dequantize_rows(words, groups, BITS[self.number_type], self.group, rows, out)
             return out
         grid = self.grid(rows)
 

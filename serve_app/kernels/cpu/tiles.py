@@ -173,7 +173,7 @@ def each_wide_block(
 def each_group(
     e: Emitter, rows: int, count: Value, x: Value, initial: Value, out: Value
 ) -> Iterator[tuple[list[Value], Value]]:
-    """Emit the caller's loop body for each so many `rows`, with their sums and their activations."""
+    """Emit the caller's loop body for each so many `rows`, with their sums and activations."""
     with e.loop(e.ir.udiv(count, I64(rows))) as group:
         first = e.ir.mul(group, I64(rows))
         sums = start_sums(e, rows_from(e, initial, first), rows)

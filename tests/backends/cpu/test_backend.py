@@ -2,14 +2,18 @@ import json
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from benchmarks import quality
+from serve_app.backends.cpu import precompile
 from serve_app.errors import SetupError
 from serve_app.kernels.cpu.isa import HOST
+from serve_app.kernels.cpu.program import run_program
+from serve_app.kernels.cpu.team import Team
 from tests.support.families import LAYOUTS
 from tests.support.models import (
     engine_for,
@@ -89,6 +93,22 @@ with event.install_recorder("numba:compile") as compiles:
 print(len(compiles.buffer), "torch" in sys.modules, "ray" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "0 False False\n"
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_what_is_compiled_ahead_is_what_a_model_needs(quantize, tmp_path, monkeypatch):
+    def note_types(team, kernel, *arguments, **options):
+        if kernel is run_program:
+            signatures.add(tuple(map(numba.typeof, arguments)))
+        run(team, kernel, *arguments, **options)
+
+    signatures, run = set(), Team.run
+    monkeypatch.setattr(Team, "run", note_types)
+    precompile.main(is_quantized=quantize != "none")
+    assert len(signatures) == 1
+    tiny_model(tmp_path)
+    finish(engine_for(tmp_path, quantize=quantize), job([1, 2, 3], max_tokens=3))
+    assert len(signatures) == 1
 
 
 def test_smollm_matches_transformers(smollm):
