@@ -109,12 +109,11 @@ def serving(checkout: Path, streams: int) -> Iterator[Server]:
 
 
 async def chat(port: int, rounds: int, tokens: int) -> list[float]:
-    """Stream answers on one connection, and return the pauses between their chunks.
+    """Stream answers on one connection, and return when each chunk of the last arrived.
 
     An HTTP library would take more of the cores than the server does.
     """
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    pauses: list[float] = []
     with closing(writer):
         for _ in range(rounds):
             question = {"role": "user", "content": f"{next(_numbers)}. Why is the sky blue?"}
@@ -132,22 +131,21 @@ async def chat(port: int, rounds: int, tokens: int) -> list[float]:
                     raise RuntimeError(f"a request failed: {reply[-500:]!r}")
             if b'"completion_tokens":%d,' % tokens not in reply:
                 raise RuntimeError(f"an answer was cut: {reply[-500:]!r}")
-            pauses += np.diff(arrivals).tolist()
-    return pauses
+    return arrivals
 
 
 def run(
     server: Server, clients: int, rounds: int, tokens: int
-) -> tuple[dict[str, float], list[float]]:
-    """The CPU seconds that it took, and the pauses."""
+) -> tuple[dict[str, float], list[list[float]]]:
+    """The CPU seconds that it took, and each client's times of arrival."""
 
     async def all_clients() -> list[list[float]]:
         return await asyncio.gather(*(chat(server.port, rounds, tokens) for _ in range(clients)))
 
     before = server.cpu_s()
-    pauses = uvloop.run(all_clients())
+    arrivals = uvloop.run(all_clients())
     taken = {role: seconds - before[role] for role, seconds in server.cpu_s().items()}
-    return taken, list(itertools.chain.from_iterable(pauses))
+    return taken, arrivals
 
 
 def measure(server: Server, requests: int, streams: int, tokens: int) -> dict[str, float]:
@@ -160,12 +158,15 @@ def measure(server: Server, requests: int, streams: int, tokens: int) -> dict[st
             milliseconds = 1000 * seconds / (clients * rounds)
             figures[f"CPU ms a request, {clients} at once: {role}"] = milliseconds
     start = time.perf_counter()
-    cpu_s, pauses = run(server, streams, 1, tokens)
+    cpu_s, arrivals = run(server, streams, 1, tokens)
+    pauses = np.concatenate([np.diff(times) for times in arrivals])
+    began = np.concatenate([times[:-1] for times in arrivals])
+    all_stream = began > max(times[0] for times in arrivals)
     many = {
         "tokens/s": streams * tokens / (time.perf_counter() - start),
         "median pause ms": 1000 * float(np.median(pauses)),
-        "99th percentile pause ms": 1000 * float(np.percentile(pauses, 99)),
-        "longest pause ms": 1000 * max(pauses),
+        "longest pause while they arrive, ms": 1000 * pauses[~all_stream].max(),
+        "longest pause after that, ms": 1000 * pauses[all_stream].max(),
         **{f"CPU µs a token: {role}": 1e6 * cpu_s[role] / (streams * tokens) for role in _ROLES},
     }
     return figures | {f"{streams} streams, {name}": value for name, value in many.items()}

@@ -130,7 +130,7 @@ def _cases(client: Client, weights: Weights) -> dict[str, Callable[[], Work]]:
 def compare(weights: Weights, python: str, folder: Path) -> Iterator[tuple[str, list[Any]]]:
     """Each case, with each run's tokens a second: ours, and then each peer's. They alternate."""
     files = [folder / f"{name}.gguf" for name in weights.files]
-    settings = {"source": str(files[0])} | weights.settings
+    settings: dict[str, Any] = {"source": str(files[0])} | weights.settings
     models = [ModelConfig(name="plain", speculate=False, **settings)]
     if weights.has_all_cases:
         models.append(ModelConfig(name="usual", **settings))

@@ -17,13 +17,15 @@ from serve_app.deployments.follower import Follower
 from serve_app.deployments.forwarded import ForwardedByProxy
 from serve_app.deployments.ledger import RemoteLedger
 from serve_app.deployments.metrics import collect, count_request
-from serve_app.deployments.ray_internals import serve_details
+from serve_app.deployments.ray_internals import look_up_proxies_late, serve_details
 from serve_app.deployments.tokenizer import TokenizerHandles, TokenizerHealth
 from serve_app.keys import exposure_warning, is_loopback
 from serve_app.protocols.api import create_api
 from serve_app.protocols.gate import Gate
 from serve_app.protocols.jina import endpoints
 from serve_app.protocols.jina.wire import Frame
+
+_OBJECTS_A_COLLECTION = 10_000  # with Python's 700, each request would set off several
 
 
 class Ingress:
@@ -53,6 +55,8 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         api = create_api(self._gate, self._health.check)
         api.add_middleware(ForwardedByProxy)
+        look_up_proxies_late()
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
         gc.freeze()  # or each collection would walk all of Ray's modules, while streams wait
         return api
 

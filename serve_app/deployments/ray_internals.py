@@ -91,6 +91,14 @@ def start_small_ray(worker_script: str, stand_ins: Mapping[Agent, list[str]]) ->
         ray.init(address="local", namespace=_NAMESPACE, include_dashboard=False)
 
 
+def drop_metrics() -> None:
+    """With no agent to collect them, recording Ray's metrics would only cost each request time."""
+    from ray.util.metrics import Metric
+
+    metric_class: Any = Metric
+    metric_class._record = lambda *args, **options: None
+
+
 def lost_process() -> str | None:
     """Which of the processes that `ray.init` started has ended, and how."""
     node: Any = ray._private.worker._global_node
@@ -300,6 +308,17 @@ def route_within(app: ASGIApp, deployment: str, scope: Scope) -> str | None:
         return None
     prefix, handle, _ = match
     return path.removeprefix(prefix.rstrip("/")) if handle.deployment_name == deployment else None
+
+
+def look_up_proxies_late() -> None:
+    """A replica would ask Ray's head for the proxy with every request, though few need it."""
+    from ray.serve._private.common import StreamingHTTPRequest
+
+    request_class: Any = StreamingHTTPRequest
+    look_up = request_class.receive_asgi_messages.fget
+    request_class.receive_asgi_messages = property(
+        lambda request: lambda metadata: look_up(request)(metadata)
+    )
 
 
 def stop_fetching(receive: Receive) -> None:

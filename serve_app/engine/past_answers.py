@@ -40,7 +40,7 @@ class PastAnswers:
         self._rates: dict[Hashable, HitRate] = {}
 
     def add(self, answer: Sequence[int]) -> None:
-        parts = self._text, np.array(answer, np.int32), np.int32([_BETWEEN_ANSWERS])
+        parts = self._text, np.array(answer, np.int32), np.array([_BETWEEN_ANSWERS], np.int32)
         self._text = np.concatenate(parts)[-_KEPT_TOKENS:]
 
     def guesses(self, tokens: Sequence[int], most: int, is_greedy: bool) -> list[Guess]:

@@ -17,7 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from serve_app.deployments.ray_internals import WORKER_MODULES
+from serve_app.deployments.ray_internals import WORKER_MODULES, drop_metrics
+from serve_app.launcher.local_ray import collects_ray_metrics
 from serve_app.launcher.worker import FORK_SERVER, die_with_parent
 
 _REPLICA_MODULE = "serve_app.assemble"  # with Numba. It loads here while Ray starts
@@ -45,6 +46,8 @@ def _serve(listener: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that workers leave no zombies
     for module in (*WORKER_MODULES, _REPLICA_MODULE):
         importlib.import_module(module)
+    if not collects_ray_metrics():
+        drop_metrics()
     gc.freeze()
     while True:
         connection, _ = listener.accept()

@@ -43,6 +43,10 @@ def configure_ray() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def collects_ray_metrics() -> bool:
+    return os.environ[_RAY_METRICS] != "0"
+
+
 @contextmanager
 def local_ray() -> Iterator[None]:
     """Inside, SIGINT and SIGTERM both raise KeyboardInterrupt."""
@@ -53,7 +57,7 @@ def local_ray() -> Iterator[None]:
     os.environ[worker.WORKER_SCRIPT] = ray_internals.WORKER_SCRIPT
     idle = [sys.executable, "-S", worker.__file__, worker.IDLE]
     stand_ins: dict[ray_internals.Agent, list[str]] = {}
-    if os.environ[_RAY_METRICS] == "0":
+    if not collects_ray_metrics():
         stand_ins["dashboard_agent"] = idle
     if worker.FORK_SERVER in os.environ:  # then no worker has a `runtime_env`
         stand_ins["runtime_env_agent"] = idle

@@ -18,7 +18,7 @@ from serve_app.kernels.cpu.number_types import NumberType
 from serve_app.kernels.cpu.tiles import TILE_PARAMETERS
 
 _tile: Any = None  # each copy of `_entry_point` has its own
-_compiled = []  # which keeps their code in memory
+_compiled: list[Any] = []  # which keeps their code in memory
 
 
 class TileCode(NamedTuple):

@@ -76,7 +76,7 @@ class GenerationBody(Wire):
     n: Annotated[int, Field(ge=1), Whole, BeforeValidator(AtMost("n"))] = 1
     best_of: Annotated[int, Whole] | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     skip_special_tokens: bool = True
 
     # Named as in SamplingParams. The defaults of unset ones come from there, or from the model.
