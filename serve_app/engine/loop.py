@@ -24,6 +24,9 @@ logger = logging.getLogger(__name__)
 # A report of eight tokens costs the front end little more than a report of one. So a stream's first
 # and last tokens leave at once, and the others at this interval, those of all streams together.
 _INTERVAL_S = 0.05
+# Where the front end takes its time from the kernels' cores, the interval grows with the streams.
+_INTERVAL_PER_STREAM_S = 0.012
+_MAX_INTERVAL_S = 0.25
 
 
 @dataclass(eq=False)
@@ -41,8 +44,9 @@ class EngineLoop:
     `failure` has the error. Its streams then stay silent, since their jobs are not at fault.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, takes_all_cores: bool = False) -> None:
         self.engine = engine
+        self._interval_per_stream_s = _INTERVAL_PER_STREAM_S * takes_all_cores
         self._event_loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[BaseException] = self._event_loop.create_future()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -123,7 +127,8 @@ class EngineLoop:
 
     def _report(self) -> None:
         now = time.monotonic()
-        flush = now - self._flushed_at >= _INTERVAL_S
+        interval = max(_INTERVAL_S, self._interval_per_stream_s * len(self._sequences))
+        flush = now - self._flushed_at >= min(interval, _MAX_INTERVAL_S)
         if flush:
             self._flushed_at = now
         due = []
