@@ -44,6 +44,8 @@ class MetaGpu(Devices):
 
     def __init__(self, ranks: int) -> None:
         self.all = [torch.device("meta")]
+        self.totals = [sys.maxsize]
+        self.share = 1
         self.ranks = Ranks(0, ranks)
 
 

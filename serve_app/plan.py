@@ -11,7 +11,7 @@ from serve_app.errors import SetupError, UnsupportedError
 from serve_app.models.graph import Graph
 from serve_app.models.registry import family_for
 from serve_app.planning.gpu_memory import GIB, check_shard_fits, place_layers
-from serve_app.planning.memory import check_weights_fit, stated_dtype, weight_bytes
+from serve_app.planning.memory import check_weights_fit, stated_dtype, tied_head_bytes, weight_bytes
 from serve_app.runners.registry import FUSED, FUSED_GPU, GENERIC, PAGED, POOLING, T5, refusal
 from serve_app.weights.headers import read_headers
 from serve_app.weights.tensors import Header, has_packed_weights
@@ -44,6 +44,8 @@ def plan_model(description: ModelDescription, machine: Machine, replicas: int = 
     runners = usable_runners(description)
     check_float8(config, machine)
     size = _size_with_draft(description)
+    if size and config.device == "cpu" and runners[0] in (PAGED, GENERIC, T5):
+        size += tied_head_bytes(config, description.config_json, _headers(description) or {})
     lacks_gpus = config.device == "cuda" and len(machine.gpu_memories) < config.gpu_share
     if size is None or lacks_gpus:
         return ModelPlan(runners, config.device, size, fits=None)

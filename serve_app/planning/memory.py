@@ -13,8 +13,8 @@ _ROUNDED_BITS = {"int4": (4.75, 5), "int8": (8.1875, 8.25), "fp8": (8, 8)}  # on
 _MODEST_CACHE = 4 * GIB
 _UNUSED_PARTS = {"audio_tower", "embed_audio", "mtp"}  # the last is a head that drafts tokens
 # What a replica's process holds beside weights and cache, as `benchmarks.memory` measures it.
-_RUNTIME = int(0.2 * GIB)
-_RUNTIME_WITH_TORCH = int(0.42 * GIB)
+_RUNTIME = int(0.18 * GIB)
+_RUNTIME_WITH_TORCH = int(0.46 * GIB)
 
 
 def weight_bytes(
@@ -40,6 +40,16 @@ def weight_bytes(
         else:
             bits += header.size * _float_bits(config, header)
     return int(bits / 8)
+
+
+def tied_head_bytes(
+    config: EngineConfig, model_config: Mapping[str, Any], headers: Mapping[str, Header]
+) -> int:
+    """On a CPU, transformers' runners pack a copy of an embedding that serves as the head too."""
+    tables = _tables(model_config, headers)
+    if len(tables) != 1 and not model_config.get("tie_word_embeddings"):
+        return 0
+    return weight_bytes(config, model_config, {name: headers[name] for name in sorted(tables)[:1]})
 
 
 def rounded_bits(quantize: str, on_gpu: bool) -> float:
