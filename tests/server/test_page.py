@@ -42,6 +42,17 @@ def test_a_chat(page, server):
     expect(answer).to_contain_text(re.compile(r"\d+ tokens · .*first in \d+ ms"))
 
 
+def test_a_message_that_is_sent_before_the_models_are_listed_is_answered(page, server):
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route), times=1)
+    with page.expect_request("**/v1/models"):
+        page.goto(server.url)
+    also_send(page, max_tokens=3)
+    answer = ask(page, "Hello")
+    held[0].continue_()
+    expect(finished(answer)).to_contain_text("tokens")
+
+
 @pytest.mark.parametrize("stop", ["button", "key"])
 def test_an_answer_streams_shows_in_the_live_view_and_stops(page, server, braked, stop):
     page.goto(server.url)

@@ -17,12 +17,17 @@ let turns = [];
 let isFollowing = true; // whether the view stays at the conversation's end
 let answering = null; // the turn under way, its model, its AbortController, and the turn that it retries
 
+// A message that is sent while the page still asks for the models waits for that answer.
+export let endFirstListing;
+const firstListing = new Promise((resolve) => (endFirstListing = resolve));
+
 /** `models` is that of /status, or null if the server has not given it. */
 export function explainWaiting(models) {
   answering?.turn.showStatus(models?.[answering.model.parent ?? answering.model.id] ?? null);
 }
 
-function send() {
+async function send() {
+  await firstListing;
   const question = draft();
   if (!(question.text || question.images.length) || !canAsk(question)) return;
   clearDraft();

@@ -2,7 +2,7 @@
 
 import { refreshAdmin, unrestoredModels } from "./admin.js";
 import { get, savedKey } from "./api.js";
-import { explainWaiting } from "./chat.js";
+import { endFirstListing, explainWaiting } from "./chat.js";
 import { draft, focusMessage } from "./composer.js";
 import { byId, expand, showText } from "./dom.js";
 import { showStatus, showUnknown } from "./live.js";
@@ -78,6 +78,7 @@ document.onvisibilitychange = () => pollNow();
 
 for (;;) {
   if (!document.hidden) await refresh();
+  endFirstListing();
   await new Promise((wake) => {
     pollNow = wake;
     setTimeout(wake, POLL_MS);
