@@ -1,6 +1,8 @@
 """Loading a family's weights, and its adapters, onto torch devices."""
 
+import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 import torch
@@ -145,6 +147,7 @@ class TorchWeights:
         return self._load_floats([weight], self._home)
 
     def _load_linear(self, linear: Linear) -> nn.ModuleList:
+        _return_free_memory()
         own_stacks = stacks(read_linear(self._context.checkpoint, linear))
         device = self.device_of(linear.name)
         return nn.ModuleList(
@@ -152,6 +155,7 @@ class TorchWeights:
         )
 
     def _load_experts(self, op: Experts) -> nn.ModuleList:
+        _return_free_memory()
         experts = read_expert_stacks(self._context.checkpoint, op)
         device = self.device_of(op.name)
         return nn.ModuleList(
@@ -183,6 +187,12 @@ class TorchWeights:
         asked = self._context.config.dtype
         rounded = self._dtype if asked == "auto" else getattr(torch, asked)
         return DenseLinear(stack, rounded).to(device, self._dtype)
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what loading has freed, which grows to half the size of the weights."""
+    with suppress(AttributeError):  # other C libraries lack this
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def buffer_bytes(module: nn.Module) -> int:
