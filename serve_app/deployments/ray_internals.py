@@ -5,6 +5,7 @@ import copy
 import logging
 import pickle
 import signal
+import subprocess
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +98,12 @@ def drop_metrics() -> None:
 
     metric_class: Any = Metric
     metric_class._record = lambda *args, **options: None
+
+
+def started_processes() -> list[subprocess.Popen[bytes]]:
+    """Those that `ray.init` started."""
+    node: Any = ray._private.worker._global_node
+    return [info.process for infos in node.all_processes.values() for info in infos]
 
 
 def lost_process() -> str | None:

@@ -99,9 +99,9 @@ def _report_loss(output: Output, folder: Path, cause: str) -> None:
     from serve_app.deployments.disk import full_disk
     from serve_app.deployments.ray_internals import logs_folder
 
-    shutil.rmtree(folder, ignore_errors=True)
     hint = full_disk() or f"Ray's logs are in {logs_folder()}"
     output.note(f"tokenray: {cause}, so the server stops; {hint}")
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_port(host: str, port: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -89,9 +90,15 @@ def exiting_if_ray_dies(fork_server: int | None, report: Callable[[str], None]) 
             return "the process that forks Ray's workers has ended"
         return ray_internals.lost_process()
 
+    def wait_for(process: subprocess.Popen[bytes]) -> None:
+        """Polling is too late: Ray ends this process without a word once it misses the raylet."""
+        process.wait()
+        has_lost_one.set()
+
     def watch() -> None:
-        while not is_over.wait(_WATCH_S):
-            if reason := cause():
+        while not is_over.is_set():
+            has_lost_one.wait(_WATCH_S)
+            if not is_over.is_set() and (reason := cause()):
                 try:
                     report(reason)
                 finally:
@@ -99,6 +106,9 @@ def exiting_if_ray_dies(fork_server: int | None, report: Callable[[str], None]) 
                     os._exit(1)
 
     is_over = threading.Event()
+    has_lost_one = threading.Event()
+    for process in ray_internals.started_processes():
+        threading.Thread(target=wait_for, args=[process], daemon=True).start()
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield

@@ -97,7 +97,6 @@ def test_ctrl_c_finishes_running_and_queued_requests_and_leaves_no_process(model
         assert living(descendants) == []
 
 
-@pytest.mark.slow
 def test_the_launcher_says_why_and_exits_when_the_raylet_dies(model, tmp_path):
     with launched(BIN, tmp_path, write_config(tmp_path, [model])) as server:
         descendants = wait_until_serving(server)
@@ -108,7 +107,6 @@ def test_the_launcher_says_why_and_exits_when_the_raylet_dies(model, tmp_path):
         assert living(descendants) == []
 
 
-@pytest.mark.slow
 def test_ray_does_not_outlive_a_launcher_that_is_killed(model, tmp_path):
     with launched(BIN, tmp_path, write_config(tmp_path, [model])) as server:
         descendants = wait_until_serving(server)
