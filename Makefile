@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The GPU targets install nothing, so that they also run where there is no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: setup serve test test-slow test-gpu lint wheel bench bench-gpu soak
+.PHONY: setup serve test test-slow test-arm test-gpu lint wheel bench bench-gpu soak
 
 setup: .venv/installed
 
@@ -26,6 +26,9 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+test-arm:
+	tests/kernels/on-arm $(ARGS)
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU here")'

@@ -5,7 +5,9 @@ Intel's and Arm's manuals say they do.
 """
 
 import ctypes
+import platform
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,6 +35,12 @@ TARGETS = [
 def test_bfloat16_and_amx_are_found():
     assert isa.choose(X86, "generic", f"{VNNI},+avx512bf16,-amx-int8") == isa.AVX512_BF16
     assert isa.choose(X86, "generic", f"{VNNI},+avx512bf16,+amx-int8,+amx-bf16") == isa.AMX
+
+
+@pytest.mark.skipif(platform.machine() != "aarch64", reason="for Arm Linux: see `make test-arm`")
+def test_arm_uses_the_dot_product_that_linux_reports():
+    has_it = "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    assert isa.HOST.name == ("arm-dot" if has_it else "portable")
 
 
 class Emulator(Emitter):

@@ -19,6 +19,12 @@ from serve_app.kernels.cpu.team import Team
 CODED = [number_type for number_type in ENCODINGS if number_type not in BITS]
 
 
+@pytest.fixture(scope="module")
+def team():
+    """`on-arm` runs without the conftest, which needs torch."""
+    return Team(2)
+
+
 @pytest.fixture(params={False, amx.is_usable()})
 def with_and_without_amx(request, monkeypatch):
     monkeypatch.setattr(amx, "is_usable", lambda: request.param)

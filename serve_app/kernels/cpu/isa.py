@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numba
+import numpy as np
+from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
 
 
@@ -45,4 +48,13 @@ def choose(triple: str, cpu: str, features: str) -> InstructionSet:
     return PORTABLE
 
 
+def _add_arm_dot_product() -> None:
+    """On Linux, LLVM never lists it among the host's features. NumPy asks the system."""
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    found = [*extensions.get("baseline", ()), *extensions.get("found", ())]
+    if "ASIMDDP" in found and numba.config.CPU_FEATURES is None:
+        numba.config.CPU_FEATURES = f"{get_host_cpu_features()},+dotprod".lstrip(",")
+
+
+_add_arm_dot_product()  # before Numba fixes its target, which the next line makes it do
 HOST = choose(*cpu_target.target_context.codegen().magic_tuple())

@@ -32,6 +32,7 @@ _MOST_AWAY_NS = 4_000_000  # in one launch; beyond that, who wants the core is n
 _CLAIMED = 0
 _DONE = 128
 _CLOSED = 2**62  # as both counters' value, it leaves no item to claim or to wait for
+_WHOLE_SYSTEM = 15  # the only operand of Arm's instruction barrier
 
 
 class Team:
@@ -149,6 +150,8 @@ def _swap(e: Emitter, counter: Value, expected: Value, new: Value) -> Value:
 def _pause(e: Emitter) -> None:
     if platform.machine() == "x86_64":
         e.call("llvm.x86.sse2.pause", ir.VoidType())
+    elif platform.machine() in ("aarch64", "arm64"):  # its `yield` takes no time on most cores
+        e.call("llvm.aarch64.isb", ir.VoidType(), I32(_WHOLE_SYSTEM))
 
 
 @primitive(types.void)
