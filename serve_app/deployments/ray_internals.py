@@ -1,18 +1,14 @@
-"""Every use of what Ray does not make public. Check each one when Ray's version moves."""
+"""What the deployments use that Ray does not make public. Check each when Ray's version moves."""
 
 import asyncio
 import copy
 import logging
 import pickle
-import signal
-import subprocess
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from subprocess import list2cmdline
-from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import ray
 from ray._common.usage.usage_lib import is_ray_init_cluster
@@ -26,100 +22,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.errors import first_line
 
-_raylet: Any = ray._raylet  # its stubs leave most of it out
-
 HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
-_NAMESPACE = "serve"  # of Serve's actors
+NAMESPACE = "serve"  # of Serve's actors
 
 # Calls that block until Serve's controller, or Ray's head, answers. On threads of their own, since
 # a frozen one would otherwise fill the pool that requests are parsed on.
 _controller_threads = ThreadPoolExecutor(2)
 _lookup_threads = ThreadPoolExecutor(2)
-
-
-# The launcher's Ray
-
-WORKER_SCRIPT = str(Path(ray.__file__).with_name("_private") / "workers/default_worker.py")
-# What every worker, or one that all others wait for, imports beyond `ray.serve`.
-WORKER_MODULES = [
-    "ray._private.workers.default_worker",
-    "ray.serve._private.controller",
-    "ray.serve._private.proxy",
-    "ray.serve._private.replica",
-]
-Agent = Literal["dashboard_agent", "runtime_env_agent"]  # the first exports Ray's metrics
-_AGENT_PORTS = {
-    "dashboard_agent": [
-        _raylet.METRICS_AGENT_PORT_NAME,
-        _raylet.METRICS_EXPORT_PORT_NAME,
-        _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
-    ],
-    "runtime_env_agent": [_raylet.RUNTIME_ENV_AGENT_PORT_NAME],
-}
-
-
-def start_small_ray(worker_script: str, stand_ins: Mapping[Agent, list[str]]) -> None:
-    """`ray.init` without the autoscaler or the dashboard, and with other commands for some agents.
-
-    Even when switched off, the dashboard starts, and asks the cloud metadata addresses where it is.
-    """
-    from unittest.mock import patch
-
-    from ray._private import node, services
-
-    start_process = services.start_ray_process
-
-    def start_with_stand_ins(command: list[str], *args: Any, **options: Any) -> Any:
-        flags = [f"--{name}_command={list2cmdline(words)}" for name, words in stand_ins.items()]
-        return start_process(command + flags, *args, **options)  # a flag's last value counts
-
-    class SmallNode(node.Node):
-        def __init__(self, ray_params: Any, **options: Any) -> None:
-            ray_params.update(no_monitor=True, worker_path=worker_script)
-            super().__init__(ray_params, **options)
-
-        def start_api_server(self, **_: Any) -> None:
-            pass
-
-        def start_raylet(self, *args: Any, **options: Any) -> None:
-            for agent in stand_ins:
-                for port in _AGENT_PORTS[agent]:  # or the raylet would wait for the agent's choice
-                    _raylet.persist_port(self._session_dir, self._node_id, port, -1)
-            with patch.object(services, "start_ray_process", start_with_stand_ins):
-                super().start_raylet(*args, **options)
-
-    with patch.object(node, "Node", SmallNode):
-        ray.init(address="local", namespace=_NAMESPACE, include_dashboard=False)
-
-
-def drop_metrics() -> None:
-    """With no agent to collect them, recording Ray's metrics would only cost each request time."""
-    from ray.util.metrics import Metric
-
-    metric_class: Any = Metric
-    metric_class._record = lambda *args, **options: None
-
-
-def started_processes() -> list[subprocess.Popen[bytes]]:
-    """Those that `ray.init` started."""
-    node: Any = ray._private.worker._global_node
-    return [info.process for infos in node.all_processes.values() for info in infos]
-
-
-def lost_process() -> str | None:
-    """Which of the processes that `ray.init` started has ended, and how."""
-    node: Any = ray._private.worker._global_node
-    for kind, process in node.dead_processes():
-        code = process.returncode
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return f"Ray's {kind} {how}"
-    return None
-
-
-def logs_folder() -> Path | None:
-    """Ray's own, on this node."""
-    node: Any = ray._private.worker._global_node
-    return Path(node.get_logs_dir_path()) if node else None
 
 
 # The cluster and Serve's controller
@@ -128,6 +37,12 @@ def logs_folder() -> Path | None:
 def is_local_ray() -> bool:
     """Whether `ray.init` started this Ray, as `serve run` does. No node joins such a one."""
     return ray.is_initialized() and is_ray_init_cluster(ray.get_runtime_context().worker.gcs_client)
+
+
+def logs_folder() -> Path | None:
+    """Ray's own, on this node."""
+    node: Any = ray._private.worker._global_node
+    return Path(node.get_logs_dir_path()) if node else None
 
 
 def serve_details() -> Any:
@@ -139,13 +54,6 @@ def serve_details() -> Any:
 async def serve_details_within(timeout_s: float) -> Any:
     details = asyncio.wrap_future(_controller_threads.submit(serve_details))
     return await asyncio.wait_for(details, timeout_s)
-
-
-def deploy_config(path: Path) -> None:
-    """`serve run`, in this process. Ray has no Python API that takes a whole Serve config."""
-    from ray.serve.scripts import cli  # here, since only the launcher needs all that it imports
-
-    cli(["run", str(path), "--non-blocking"], standalone_mode=False)
 
 
 def prepared_cluster_file(content: dict[str, Any]) -> dict[str, Any]:
@@ -181,11 +89,11 @@ def start_deleting(applications: list[str]) -> None:
 
 def store(key: str, value: bytes) -> None:
     """In Ray's own store, which lasts as long as the cluster."""
-    _internal_kv_put(key, value, overwrite=True, namespace=_NAMESPACE)
+    _internal_kv_put(key, value, overwrite=True, namespace=NAMESPACE)
 
 
 def stored(key: str) -> bytes | None:
-    value: bytes | None = _internal_kv_get(key, namespace=_NAMESPACE)
+    value: bytes | None = _internal_kv_get(key, namespace=NAMESPACE)
     return value
 
 
@@ -202,7 +110,7 @@ async def replica_stats(actor_name: str, timeout_s: float) -> dict[str, Any]:
 
 
 def count_ongoing_requests(actor_names: Sequence[str], timeout_s: float) -> int:
-    actors = [ray.get_actor(name, _NAMESPACE) for name in actor_names]
+    actors = [ray.get_actor(name, NAMESPACE) for name in actor_names]
     counts = [actor.get_num_ongoing_requests.remote() for actor in actors]
     return sum(ray.get(counts, timeout=timeout_s))
 
@@ -234,7 +142,7 @@ def _call_in_actor(actor: Any, function: Callable[[Any], object], argument: Any)
 
 
 async def _find_actor(name: str) -> Any:
-    return await asyncio.wrap_future(_lookup_threads.submit(ray.get_actor, name, _NAMESPACE))
+    return await asyncio.wrap_future(_lookup_threads.submit(ray.get_actor, name, NAMESPACE))
 
 
 # Handles and routing
@@ -339,22 +247,3 @@ def stop_fetching(receive: Receive) -> None:
 
     fetcher: Any = receive
     fetcher._receive_asgi_messages = disconnect
-
-
-def drain_proxies(timeout_s: float) -> int:
-    """Make every proxy refuse new requests, and return how many are open. It may be repeated."""
-    client: Any = _get_global_client()
-    actors = ray.get(client._controller.get_proxies.remote(), timeout=timeout_s)
-    counts = [actor.__ray_call__.remote(_drain_proxy) for actor in actors.values()]
-    return sum(ray.get(counts, timeout=timeout_s))
-
-
-def _drain_proxy(actor: Any) -> int:
-    """Runs in a proxy. Each new request gets what a draining node tells a health check: 503."""
-    proxies = [proxy for proxy in (actor.http_proxy, actor.grpc_proxy) if proxy]
-    health_check = SimpleNamespace(is_health_request=True, route_path="")
-    for proxy in proxies:
-        proxy.update_draining(True)
-        answer = proxy._get_health_or_routes_reponse
-        proxy._get_response_handler_info = lambda _, answer=answer: answer(health_check)
-    return sum(proxy._ongoing_requests for proxy in proxies)

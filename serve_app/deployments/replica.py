@@ -23,6 +23,7 @@ from serve_app.deployments.metrics import watch_replica
 from serve_app.deployments.resources import pin_to_assigned_gpus
 from serve_app.deployments.tokenizer import RemoteTokenizer
 from serve_app.errors import UnavailableError, naming_model
+from serve_app.heap import return_free_memory
 from serve_app.planning.machine import thread_count, usable_cores
 from serve_app.routing.bundles import Address, Numbered, Outbox
 from serve_app.shares import has_room
@@ -51,6 +52,7 @@ class ModelReplica:
                 asyncio.to_thread(load_engine, spec), tokenizer.check()
             )
         gc.freeze()
+        return_free_memory()
         has_every_core = thread_count(spec.engine_config) >= usable_cores()
         self._loop = EngineLoop(engine, engine.runner.device == "cpu" and has_every_core)
         self._loop.failure.add_done_callback(_exit_after_failure)

@@ -15,6 +15,7 @@ from serve_app.catalog import ModelSpec
 from serve_app.deployments import ray_internals
 from serve_app.deployments.tokenizer_replica import NotLoaded, is_quick, needs_torch
 from serve_app.errors import RequestError, SetupError, UnavailableError, first_line
+from serve_app.heap import return_free_memory
 from serve_app.routing.batching import Batcher
 from serve_app.text.inputs import InputEncoder
 from serve_app.text.vocabulary import Vocabulary, VocabularyData
@@ -111,6 +112,7 @@ class RemoteTokenizer:
         async with self._fetch_lock:
             if self._vocabulary is None:
                 self._vocabulary = await asyncio.to_thread(Vocabulary, await self.vocabulary_data())
+                await asyncio.to_thread(return_free_memory)
         return self._vocabulary
 
     async def vocabulary_data(self) -> VocabularyData:

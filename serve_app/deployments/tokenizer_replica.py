@@ -16,6 +16,7 @@ from cachetools import LRUCache
 
 from serve_app.catalog import ModelSpec
 from serve_app.errors import RequestError, SetupError, UnavailableError, for_client
+from serve_app.heap import return_free_memory
 from serve_app.text.grammars import STACK_BYTES
 from serve_app.text.vocabulary import VocabularyData
 from serve_app.types import Chat, Constraint, Encoded, EncodedInputs, Inputs, Prompt, Text
@@ -174,6 +175,8 @@ class TokenizerReplica:
                 return encoder.Encoder(spec)
             except SetupError as error:
                 return str(error)
+            finally:
+                return_free_memory()
 
     def _executor_for(self, size: int) -> ThreadPoolExecutor:
         if size > _HUGE_BYTES:

@@ -132,7 +132,7 @@ def _prepare(args: dict[str, Any], helpers: ExitStack) -> Config:
 
 
 def _deploy(document: Document, folder: Path) -> None:
-    from serve_app.deployments.ray_internals import deploy_config
+    from serve_app.launcher.ray_internals import deploy_config
 
     path = folder / "serve_config.yaml"
     path.write_text(document.reloadable().as_yaml())

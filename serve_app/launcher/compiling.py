@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -28,6 +29,7 @@ def compile_ahead(specs: Sequence[ModelSpec], stack: ExitStack) -> None:
     )
     stack.enter_context(process)
     stack.callback(process.kill)
+    threading.Thread(target=process.wait, daemon=True).start()  # or it would stay as a zombie
 
 
 def _is_fused(spec: ModelSpec) -> bool:

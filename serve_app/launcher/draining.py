@@ -13,6 +13,7 @@ from ray.exceptions import GetTimeoutError, RayActorError
 from ray.serve.exceptions import RayServeException
 
 from serve_app.deployments import ray_internals
+from serve_app.launcher.ray_internals import drain_proxies
 
 _PROXY_TIMEOUT_S = 10.0
 _REPLICA_TIMEOUT_S = 1.0
@@ -23,7 +24,7 @@ _QUIET_S = 5.0  # with no work in any replica for this long, what is still open 
 
 def refuse_new_requests() -> int:
     """Returns how many are open. It may be called again, to count them."""
-    return ray_internals.drain_proxies(_PROXY_TIMEOUT_S)
+    return drain_proxies(_PROXY_TIMEOUT_S)
 
 
 def wait_for_open_requests(limit_s: float) -> bool:

@@ -17,8 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from serve_app.deployments.ray_internals import WORKER_MODULES, drop_metrics
 from serve_app.launcher.local_ray import collects_ray_metrics
+from serve_app.launcher.ray_internals import WORKER_MODULES, drop_metrics, survey_nodes_seldom
 from serve_app.launcher.worker import FORK_SERVER, die_with_parent
 
 _REPLICA_MODULE = "serve_app.assemble"  # with Numba. It loads here while Ray starts
@@ -48,6 +48,7 @@ def _serve(listener: socket.socket) -> None:
         importlib.import_module(module)
     if not collects_ray_metrics():
         drop_metrics()
+    survey_nodes_seldom()
     gc.freeze()
     while True:
         connection, _ = listener.accept()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -26,10 +27,17 @@ RAY_DEFAULTS = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_io_context_monitor_probe_interval_ms": "10000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
 }
 _RAY_METRICS = "RAY_enable_metrics_collection"  # Tokenray's own do not depend on it
 _WATCH_S = 0.5
+_LOGS_S = 0.5
 
 
 def configure_ray() -> None:
@@ -53,7 +61,7 @@ def local_ray() -> Iterator[None]:
     """Inside, SIGINT and SIGTERM both raise KeyboardInterrupt."""
     import ray
 
-    from serve_app.deployments import ray_internals
+    from serve_app.launcher import ray_internals
 
     os.environ[worker.WORKER_SCRIPT] = ray_internals.WORKER_SCRIPT
     idle = [sys.executable, "-S", worker.__file__, worker.IDLE]
@@ -66,7 +74,8 @@ def local_ray() -> Iterator[None]:
         # Ray's processes block SIGINT, so a terminal's Ctrl-C is heard here alone.
         ray_internals.start_small_ray(worker.__file__, stand_ins)
         on_stop_signals(signal.default_int_handler)  # Ray has just put its own in place
-        yield
+        with _repeating(ray_internals.log_forwarder(), _LOGS_S):
+            yield
     finally:
         on_stop_signals(signal.SIG_IGN)
         descendants = psutil.Process().children(recursive=True)
@@ -83,7 +92,7 @@ def exiting_if_ray_dies(fork_server: int | None, report: Callable[[str], None]) 
 
     The watch has a thread of its own, since the main one may be in a call that Ray will never end.
     """
-    from serve_app.deployments import ray_internals
+    from serve_app.launcher import ray_internals
 
     def cause() -> str | None:
         if fork_server and psutil.Process(fork_server).status() == psutil.STATUS_ZOMBIE:
@@ -114,6 +123,28 @@ def exiting_if_ray_dies(fork_server: int | None, report: Callable[[str], None]) 
         yield
     finally:
         is_over.set()
+
+
+@contextmanager
+def _repeating(action: Callable[[], None], period_s: float) -> Iterator[None]:
+    """On a thread of its own, and once more at the end."""
+
+    def repeat() -> None:
+        while not is_over.is_set():
+            is_over.wait(period_s)
+            try:
+                action()
+            except Exception:
+                traceback.print_exc()
+
+    is_over = threading.Event()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join(period_s)
 
 
 def on_stop_signals(handler: Callable[..., Any] | signal.Handlers) -> None:

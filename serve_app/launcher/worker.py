@@ -14,6 +14,8 @@ FORK_SERVER = "TOKENRAY_FORK_SERVER"  # the path of its socket, if there is one
 WORKER_SCRIPT = "TOKENRAY_WORKER_SCRIPT"  # Ray's own
 IDLE = "idle"  # as the first argument: stand in for an agent, which the raylet insists on
 _PR_SET_PDEATHSIG = 1
+_STDIN = 0
+_FOR_EVER_S = str(2**31 - 1)
 
 
 def die_with_parent() -> None:
@@ -24,8 +26,9 @@ def die_with_parent() -> None:
 
 def main() -> None:
     die_with_parent()
-    while sys.argv[1] == IDLE:
-        signal.pause()
+    # A process that only waits becomes `sleep` or `cat`, which are 5 MB smaller than Python.
+    if sys.argv[1] == IDLE:
+        os.execvp("sleep", ["sleep", _FOR_EVER_S])
     arguments = [os.environ[WORKER_SCRIPT], *sys.argv[1:]]
     if FORK_SERVER not in os.environ:
         os.execv(sys.executable, [sys.executable, *arguments])
@@ -34,7 +37,8 @@ def main() -> None:
         socket.send_fds(connection, [b"."], [sys.stdout.fileno(), sys.stderr.fileno()])
         connection.sendall(marshal.dumps((arguments, dict(os.environ))))
         connection.shutdown(socket.SHUT_WR)
-        connection.recv(1)  # until the worker ends, since the raylet knows it by this process
+        os.dup2(connection.fileno(), _STDIN)
+        os.execvp("cat", ["cat"])  # until the worker ends: the raylet knows it by this process
 
 
 if __name__ == "__main__":

@@ -41,10 +41,12 @@ class Vocabulary:
         self._known_pieces: dict[int, bytes] = {}
         self._pieces = data.tokens if isinstance(data.tokens, list) else None
         if isinstance(data.tokens, str):
-            self._tokenizer = Tokenizer.from_str(data.tokens)
+            definition = json.loads(data.tokens)
+            definition["model"]["merges"] = []  # most of its memory, and only for encoding
+            self._tokenizer = Tokenizer.from_str(json.dumps(definition))
             added = self._tokenizer.get_added_tokens_decoder()
             self.added = {token.content: number for number, token in added.items()}
-            self._byte_level = "ByteLevel" in json.dumps(json.loads(data.tokens)["decoder"])
+            self._byte_level = "ByteLevel" in json.dumps(definition["decoder"])
 
     def decode(self, tokens: Sequence[int]) -> str:
         if self._pieces is not None:

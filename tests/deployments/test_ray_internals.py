@@ -1,4 +1,4 @@
-"""Only `ray_internals` may use what Ray does not make public."""
+"""Only the two `ray_internals` may use what Ray does not make public."""
 
 import ast
 from pathlib import Path
@@ -72,11 +72,12 @@ def handles_rays_objects(path):
     return path.parent.name in ("deployments", "launcher") or any(map(ray_modules, nodes))
 
 
-def test_one_module_holds_every_private_use_of_ray():
+def test_two_modules_hold_every_private_use_of_ray():
     paths = filter(handles_rays_objects, PACKAGE.rglob("*.py"))
     found = {path: lines for path in paths if (lines := private_uses(path.read_text()))}
-    assert found.pop(Path(ray_internals.__file__))
-    assert found == {}
+    assert set(found) == {
+        PACKAGE / part / "ray_internals.py" for part in ("deployments", "launcher")
+    }
 
 
 @pytest.mark.parametrize(

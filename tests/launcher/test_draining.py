@@ -33,7 +33,7 @@ def server(monkeypatch):
     monkeypatch.setattr(
         draining, "time", SimpleNamespace(monotonic=lambda: server.now, sleep=sleep)
     )
-    monkeypatch.setattr(ray_internals, "drain_proxies", lambda timeout_s: next(server.open))
+    monkeypatch.setattr(draining, "drain_proxies", lambda timeout_s: next(server.open))
     monkeypatch.setattr(ray_internals, "serve_details", serve_details)
     monkeypatch.setattr(ray_internals, "count_ongoing_requests", count_ongoing_requests)
     return server

@@ -1,8 +1,6 @@
 """Loading a family's weights, and its adapters, onto torch devices."""
 
-import ctypes
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
 
 import torch
@@ -33,6 +31,7 @@ from serve_app.backends.torch.placement import layer_of, place_layers
 from serve_app.backends.torch.product_checks import use_grouped_kernels, use_product_kernels
 from serve_app.backends.torch.sharding import vocabulary_part
 from serve_app.errors import SetupError
+from serve_app.heap import return_free_memory
 from serve_app.models.graph import Graph, Op
 from serve_app.models.ops import Embedding, Experts, GatedDelta, Linear, Norm
 from serve_app.weights.arrays import to_torch
@@ -147,7 +146,7 @@ class TorchWeights:
         return self._load_floats([weight], self._home)
 
     def _load_linear(self, linear: Linear) -> nn.ModuleList:
-        _return_free_memory()
+        return_free_memory()
         own_stacks = stacks(read_linear(self._context.checkpoint, linear))
         device = self.device_of(linear.name)
         return nn.ModuleList(
@@ -155,7 +154,7 @@ class TorchWeights:
         )
 
     def _load_experts(self, op: Experts) -> nn.ModuleList:
-        _return_free_memory()
+        return_free_memory()
         experts = read_expert_stacks(self._context.checkpoint, op)
         device = self.device_of(op.name)
         return nn.ModuleList(
@@ -187,12 +186,6 @@ class TorchWeights:
         asked = self._context.config.dtype
         rounded = self._dtype if asked == "auto" else getattr(torch, asked)
         return DenseLinear(stack, rounded).to(device, self._dtype)
-
-
-def _return_free_memory() -> None:
-    """glibc would keep what loading has freed, which grows to half the size of the weights."""
-    with suppress(AttributeError):  # other C libraries lack this
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def buffer_bytes(module: nn.Module) -> int:
