@@ -56,9 +56,9 @@ def _multiply_bytes(e: Emitter, _: Value, out: Value) -> None:
         # As if this wrote to memory; or LLVM would see that all rounds are alike, and run just one.
         e.ir.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
         rows = [e.at(out, row, 64) for row in range(_BYTE_ROWS)]
-        for row, product in zip(
-            rows, dot.block_products(e, dot.Codes(4), e.at(out, 2048), rows), strict=True
-        ):
+        codes = dot.Codes(4)
+        lines = dot.unpacked_lines(e, codes, e.at(out, 2048))
+        for row, product in zip(rows, dot.block_products(e, codes, lines, rows), strict=True):
             e.store(product, e.at(row, 1024))
 
 

@@ -83,7 +83,7 @@ def module_for(emitter, instruction_set, bits):
     e = emitter(ir.IRBuilder(function.append_basic_block()), instruction_set)
     codes, row, out = function.args
     kind = dot.Codes(4, is_fp4=True) if bits == "fp4" else dot.Codes(bits)
-    e.store(dot.block_products(e, kind, codes, [row])[0], out)
+    e.store(dot.block_products(e, kind, dot.unpacked_lines(e, kind, codes), [row])[0], out)
     e.ir.ret_void()
     return binding.parse_assembly(str(module)), dot.code_shift(e, bits)
 

@@ -4,7 +4,7 @@ A line is 64 bytes of weight codes, four bytes for each of 16 output rows. A qua
 signed activation bytes. Their product adds four byte products to each of 16 lanes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from itertools import islice
 from typing import NamedTuple
@@ -48,13 +48,13 @@ def code_shift(e: Emitter, bits: int) -> int:
 
 
 def block_products(
-    e: Emitter, codes: Codes, stored: Value, rows: list[Value], half: int | None = None
+    e: Emitter, codes: Codes, unpacked: Iterable[Value], rows: list[Value], half: int | None = None
 ) -> list[Value]:
-    """For each row of activations, its 16 int32 products with a block of 32 columns.
+    """For each row of activations, its 16 int32 products with a block's `unpacked_lines`.
 
     Or, with fewer than 8 bits, with one `half` of the block.
     """
-    lines = unpacked_lines(e, codes, stored)
+    lines = iter(unpacked)
     bits = 5 if codes.is_fp4 else codes.bits
     if half is None:
         return _line_products(e, bits, lines, 8, rows)

@@ -51,8 +51,8 @@ class Emitter:
     def store(self, value: Value, pointer: Value) -> None:
         self.ir.store(value, pointer, align=1)
 
-    def prefetch(self, pointer: Value) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    def prefetch(self, pointer: Value, to_write: bool = False) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(to_write)), I32(3), I32(1))
 
     def splat(self, scalar: Value) -> Value:
         first = self.ir.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))

@@ -18,17 +18,21 @@ class InstructionSet:
     register_bits: int
     float_rows: int  # rows of a float tile whose sums fit in registers
     integer_rows: int  # the same for a quantized tile
+    # For many rows, a second loop unpacks each block once for `wide_rows` of them, and multiplies
+    # `wide_part` at a time. It is on where it was measured to gain.
+    wide_rows: int = 0
+    wide_part: int = 0
     converts_float16: bool = True
     has_bfloat16: bool = False  # a product of two of them
     has_amx: bool = False
 
 
-AMX = InstructionSet("amx", "vnni", 512, 12, 8, has_bfloat16=True, has_amx=True)
-AVX512_BF16 = InstructionSet("avx512-bf16", "vnni", 512, 12, 8, has_bfloat16=True)
-AVX512_VNNI = InstructionSet("avx512-vnni", "vnni", 512, 12, 8)
+AMX = InstructionSet("amx", "vnni", 512, 12, 8, 12, 12, has_bfloat16=True, has_amx=True)
+AVX512_BF16 = InstructionSet("avx512-bf16", "vnni", 512, 12, 8, 12, 12, has_bfloat16=True)
+AVX512_VNNI = InstructionSet("avx512-vnni", "vnni", 512, 12, 8, 12, 12)
 AVX512 = InstructionSet("avx512", "pairs", 512, 12, 8)
 AVX_VNNI = InstructionSet("avx-vnni", "vnni", 256, 6, 4)
-AVX2 = InstructionSet("avx2", "pairs", 256, 6, 4)
+AVX2 = InstructionSet("avx2", "pairs", 256, 6, 4, 16, 4)
 ARM_DOT = InstructionSet("arm-dot", "sdot", 128, 6, 4)
 PORTABLE = InstructionSet("portable", "portable", 128, 3, 2, converts_float16=False)
 

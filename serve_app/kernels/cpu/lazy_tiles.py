@@ -52,9 +52,9 @@ def _wide_loop(number_type: NumberType) -> tuple[int, int]:
     if number_type != NumberType.Q6_K and amx.is_usable():  # it has a scale for half a block
         tile = format_tiles.integer_tile(number_type, amx.each_block)
         return amx.ROWS, _compile(f"{name}_amx", tile)
-    if HOST.byte_product == "vnni" and HOST.register_bits == 512:
+    if HOST.wide_rows:
         tile = format_tiles.integer_tile(number_type, tiles.each_wide_block)
-        return tiles.WIDE_ROWS, _compile(f"{name}_wide", tile)
+        return HOST.wide_rows, _compile(f"{name}_wide", tile)
     return 0, 0
 
 

@@ -20,6 +20,7 @@ from serve_app.kernels.cpu.dot import (
     block_bytes,
     block_products,
     code_shift,
+    unpacked_lines,
 )
 from serve_app.kernels.cpu.emit import (
     F32,
@@ -35,7 +36,6 @@ from serve_app.kernels.cpu.emit import (
 
 GROUP_BYTES = 3 * LANES  # a tile's float16 scales, then its uint8 zero points
 PREFETCH_BYTES = 2048
-WIDE_ROWS = 12  # whose sums and products fit in AVX-512's registers
 
 _INT = types.int64
 _ROWS = types.UniTuple(types.int64, 2)
@@ -150,7 +150,7 @@ def each_block(
     e.align_stack()
     for rows in e.each_case(count, range(1, e.isa.integer_rows + 1)):
         sums = start_sums(e, initial, rows)
-        yield from _blocks_in_registers(e, codes, sums, x, tile, blocks)
+        yield from _blocks_in_registers(e, codes, sums, rows, x, tile, blocks)
         store_sums(e, sums, out)
 
 
@@ -164,10 +164,10 @@ def each_wide_block(
     initial: Value,
     out: Value,
 ) -> Iterator[Block]:
-    """The same for a multiple of `WIDE_ROWS`, which share the work of unpacking each block."""
+    """The same for a multiple of `wide_rows`, which share the work of unpacking each block."""
     e.align_stack()
-    for sums, own_x in each_group(e, WIDE_ROWS, count, x, initial, out):
-        yield from _blocks_in_registers(e, codes, sums, own_x, tile, blocks)
+    for sums, own_x in each_group(e, e.isa.wide_rows, count, x, initial, out):
+        yield from _blocks_in_registers(e, codes, sums, e.isa.wide_part, own_x, tile, blocks)
 
 
 def each_group(
@@ -177,19 +177,33 @@ def each_group(
     with e.loop(e.ir.udiv(count, I64(rows))) as group:
         first = e.ir.mul(group, I64(rows))
         sums = start_sums(e, rows_from(e, initial, first), rows)
+        # A store that misses the cache would hold up the next group's spills.
+        for row in row_pointers(e, rows_from(e, out, first), rows):
+            e.prefetch(row, to_write=True)
         yield sums, rows_from(e, x, first)
         store_sums(e, sums, rows_from(e, out, first))
 
 
 def _blocks_in_registers(
-    e: Emitter, codes: Codes, sums: list[Value], x: Value, tile: Value, blocks: Value
+    e: Emitter, codes: Codes, sums: list[Value], part: int, x: Value, tile: Value, blocks: Value
 ) -> Iterator[Block]:
+    """The products of `part` rows fit in registers."""
     inputs = row_pointers(e, x, len(sums))
     with e.loop(blocks) as index:
         stored = e.at(tile, index, 64 * codes.bits)
         prefetch_codes(e, codes, stored)
-        quads = [e.at(row, index, block_bytes(e.isa, codes.bits)) for row in inputs]
-        yield Block(index, sums, quads, partial(block_products, e, codes, stored, quads))
+        # Parts share what takes unpacking. Else each line is loaded as it is needed.
+        is_shared = part < len(sums) and codes.bits < 8
+        shared = list(unpacked_lines(e, codes, stored)) if is_shared else None
+
+        def products(quads: list[Value], half: int | None) -> list[Value]:
+            lines = shared or unpacked_lines(e, codes, stored)
+            return block_products(e, codes, lines, quads, half)
+
+        for first in range(0, len(sums), part):
+            own = slice(first, first + part)
+            quads = [e.at(row, index, block_bytes(e.isa, codes.bits)) for row in inputs[own]]
+            yield Block(index, sums[own], quads, partial(products, quads))
 
 
 def prefetch_codes(e: Emitter, codes: Codes, stored: Value) -> None:
