@@ -13,7 +13,7 @@ from serve_app.kernels.cpu import dot
 from serve_app.kernels.cpu.emit import FLOATS, I64, INTS, LANES, Emitter, Value, address, primitive
 from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.memory import lazy_zeros
-from serve_app.kernels.cpu.team import START, STOP, THREAD, Team, Worker, claim
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Team, Worker, claim, start_helpers
 from serve_app.planning.machine import usable_cores
 
 _ROUNDS, _PIECES = 1 << 14, 1024
@@ -63,8 +63,9 @@ def _multiply_bytes(e: Emitter, _: Value, out: Value) -> None:
 
 
 def _best_rate(team: Team, work: Any, data: Any, amount: int) -> float:
-    @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
+    @numba.njit(nogil=True, _nrt=False)  # type: ignore[untyped-decorator]
     def run(worker: Worker, data: Any, scratch: Any) -> None:
+        start_helpers(worker)
         while claim(worker, _PIECES):
             for piece in range(worker[START], worker[STOP]):
                 work(address(data) + piece * _PIECE_BYTES, address(scratch[worker[THREAD]]))

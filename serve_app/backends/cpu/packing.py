@@ -71,6 +71,7 @@ class Packer:
                     matrix.fill(start + piece.start, weight.read(piece), self._context.team)
             if weight.bias is not None:
                 matrix.bias[start : start + weight.outputs] = weight.bias
+        self._context.team.wait()
         return matrix
 
     def _number_type(self, stack: Sequence[LinearWeight], is_table: bool) -> NumberType:

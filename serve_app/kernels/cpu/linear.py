@@ -13,7 +13,7 @@ from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.jit import kernel, routine
 from serve_app.kernels.cpu.lazy_tiles import call_tile
 from serve_app.kernels.cpu.number_types import ENCODINGS, NumberType
-from serve_app.kernels.cpu.team import START, STOP, Worker, claim
+from serve_app.kernels.cpu.team import START, STOP, Worker, claim, start_helpers
 from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
 Rows = tuple[int, int]  # an address, and the bytes from one row to the next
@@ -146,6 +146,7 @@ def linear(
     out: NDArray[np.float32],
 ) -> None:
     """One whole linear layer."""
+    start_helpers(worker)
     while claim(worker, len(x)):
         for row in range(worker[START], worker[STOP]):
             pack_input(matrices[0], x[row], packed[row])

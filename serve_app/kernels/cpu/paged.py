@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from serve_app.kernels.cpu import attention, rowwise
 from serve_app.kernels.cpu.attention import PAGE
 from serve_app.kernels.cpu.jit import kernel, routine
-from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, start_helpers
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -57,6 +57,7 @@ def paged_attention(
     window: int,
 ) -> None:
     """One whole attention layer."""
+    start_helpers(worker)
     shape = cache.layers[layer]
     kv_width = shape.kv_heads * shape.head_dim
     key_start = shape.heads * shape.head_dim

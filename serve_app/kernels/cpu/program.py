@@ -16,7 +16,7 @@ from serve_app.kernels.cpu.jit import inlined, kernel
 from serve_app.kernels.cpu.linear import multiply, rows_at
 from serve_app.kernels.cpu.paged import Cache, Step
 from serve_app.kernels.cpu.row_stage import own_states, run_on_rows
-from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, lap, start_helpers
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -34,6 +34,7 @@ def run_program(
     adapters: Ints,  # [2, rows]: each row's adapter or NONE, before and after the gathering
     logits: Floats,  # [logit rows, padded vocabulary]
 ) -> None:
+    start_helpers(worker)
     values = scratch.values
     for index in range(len(program.instructions)):
         op = program.instructions[index]

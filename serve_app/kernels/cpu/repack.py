@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from serve_app.kernels.cpu.emit import LANES
 from serve_app.kernels.cpu.jit import kernel
-from serve_app.kernels.cpu.team import START, STOP, Worker, claim
+from serve_app.kernels.cpu.team import START, STOP, Worker, claim, start_helpers
 
 
 @kernel
@@ -17,6 +17,7 @@ def repack(
     zeros: NDArray[np.uint8],  # [columns / 32, rows]: the code that padding gets
     tiles: NDArray[np.uint32],  # [rows / 16, columns * (4 or 8) / 32, 16], zeroed
 ) -> None:
+    start_helpers(worker)
     width = 32 * tiles.shape[1] // len(sources)
     mask = (1 << bits) - 1
     while claim(worker, len(tiles)):

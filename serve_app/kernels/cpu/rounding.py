@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from serve_app.kernels.cpu import vector as v
 from serve_app.kernels.cpu.emit import LANES
 from serve_app.kernels.cpu.jit import kernel, routine
-from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, start_helpers
 
 _TINY = 2.0**-24  # the smallest float16
 
@@ -22,6 +22,7 @@ def round_tiles(
     groups: NDArray[np.uint8],  # [tiles, groups, 48]
     work: NDArray[np.float32],  # [threads, group size, 16]
 ) -> None:
+    start_helpers(worker)
     codes = work[worker[THREAD]]
     size = work.shape[1]
     per_word = 32 // bits

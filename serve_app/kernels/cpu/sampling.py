@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from serve_app.kernels.cpu import vector as v
 from serve_app.kernels.cpu.emit import LANES
 from serve_app.kernels.cpu.jit import kernel, routine
-from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim
+from serve_app.kernels.cpu.team import START, STOP, THREAD, Worker, claim, start_helpers
 
 Row = NDArray[np.float32]
 
@@ -26,6 +26,7 @@ def sample(
     scratch: NDArray[np.float32],  # [threads, 2, vocabulary rounded up to 16, plus 16]
     tokens: NDArray[np.int64],
 ) -> None:
+    start_helpers(worker)
     weights = scratch[worker[THREAD], 0][:-LANES]
     candidates = scratch[worker[THREAD], 1]
     while claim(worker, len(logits)):
