@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numba
@@ -69,8 +70,7 @@ class Team:
         """Start a helper, and return the address of its inbox."""
         inbox = np.zeros(_ROW_WORDS, np.int64)
         inbox[_LOCK // 8] = sync.new_held_lock()
-        for function in (_run_launches, _dismiss):
-            function.compile((numba.typeof(inbox),))  # type: ignore[attr-defined]
+        _compile_helper()
         args = inbox, self._launches
         threading.Thread(target=_help, args=args, name="kernels", daemon=True).start()
         # Not at exit, when the helper would wake into code that is being unloaded.
@@ -102,6 +102,14 @@ class Team:
     def _forget_ended(self) -> None:
         while self._launches and self._launches[0].has_ended:
             self._launches.popleft()
+
+
+@cache
+def _compile_helper() -> None:
+    """Now, and not on a helper's thread or in the garbage collector."""
+    functions: list[Any] = [_run_launches, _dismiss]
+    for function in functions:
+        function.compile((numba.int64[::1],))
 
 
 def _help(inbox: NDArray[np.int64], launches: deque[_Launch]) -> None:
