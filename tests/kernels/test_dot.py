@@ -118,14 +118,19 @@ def test_products_are_exact(instruction_set, bits, extreme, monkeypatch):
     levels = np.arange(256) - shift
     if bits == "fp4":
         bits, levels = 4, 12 + 2 * np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype(float)
-    limit = 31 if dot.sums_in_shorts(instruction_set, bits) else 127
+    in_shorts = dot.sums_in_shorts(instruction_set, bits)
+    limit = 31 if in_shorts else 127
     codes, x = rng.integers(0, 2**bits, (32, 16)), rng.integers(-limit, limit + 1, 32)
     if extreme:
         codes[:], x[:] = levels[: 2**bits].argmax(), limit
     words = pack_codes(codes.T.astype(np.uint8), bits).T
     ordered = x.reshape(4, 4, 2).transpose(0, 2, 1) if bits < 8 else x
     starts = -128 * x.reshape(2, 4, 2, 2).sum((1, 3))
-    row = ordered.astype(np.int8).tobytes() + bytes(8) + starts.astype(np.int16).tobytes()
+    multipliers = np.array([[127, 1], [40, 93]])
+    shorts = np.array([starts, multipliers], np.int16)
+    row = ordered.astype(np.int8).tobytes() + bytes(8) + shorts.tobytes()
+    if in_shorts:
+        x = (x.reshape(2, 4, 2, 2) * multipliers.reshape(2, 1, 2, 1)).ravel()
     out = np.zeros(16, np.int32)
     product(words.astype(np.uint32).tobytes(), row, out.ctypes.data)
     assert out.tolist() == (x @ levels[codes]).tolist()

@@ -15,12 +15,14 @@ from serve_app.kernels.cpu.emit import BYTES, I8, I16, I32, INTS, SHORTS, Emitte
 from serve_app.kernels.cpu.isa import InstructionSet
 
 # A block of activations: 32 int8, then two float32: their scale, and minus their sum. Where
-# `sums_in_shorts`, four int16 follow, at which the sums start. Codes of 6 bits have a scale for
-# each half of a block, so there the sum is the second half's, and the first half's follows.
+# `sums_in_shorts`, four int16 follow, at which the sums start, and four that multiply them. Codes
+# of 6 bits have a scale for each half of a block, so there the sum is the second half's, and the
+# first half's follows.
 BLOCK = 32
 SCALE_AT = BLOCK
 MINUS_SUM_AT = BLOCK + 4
 STARTS_AT = FIRST_MINUS_SUM_AT = BLOCK + 8
+MULTIPLIERS_AT = BLOCK + 16
 
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice each code's value
 FP4_ZERO = 12  # added to them, since a line's bytes have no sign
@@ -39,7 +41,9 @@ def sums_in_shorts(isa: InstructionSet, bits: int) -> bool:
 
 
 def block_bytes(isa: InstructionSet, bits: int) -> int:
-    return STARTS_AT + 8 * (sums_in_shorts(isa, bits) or bits == 6)
+    if sums_in_shorts(isa, bits):
+        return MULTIPLIERS_AT + 8
+    return STARTS_AT + 8 * (bits == 6)
 
 
 def code_shift(e: Emitter, bits: int) -> int:
@@ -186,6 +190,7 @@ def _products_by_pairs(
     - the two of a pair add up to at most 128 in size, and their products cannot saturate;
     - the eight that meet in one sum add up to at most 255 in size. The sum starts at -128 times
       their total and wraps freely, so it ends as the product with `code - 128`, which fits.
+    That is coarse, so those eight have a multiplier of their own, which widening applies for free.
     """
     wide = e.isa.register_bits == 512
     multiply_bytes = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
@@ -194,16 +199,20 @@ def _products_by_pairs(
     def add(e: Emitter, total: Value, line: Value, quad: Value) -> Value:
         return _pinned(e, e.ir.add(total, _native(e, multiply_bytes, I16, line, quad)))
 
-    def widened(totals: list[Value]) -> list[Value]:
-        return [_native(e, multiply_shorts, I32, constant(SHORTS, 1), total) for total in totals]
+    def two_shorts(row: Value, offset: int) -> Value:
+        return e.ir.bitcast(e.splat(e.load(I32, e.at(row, offset))), SHORTS)
+
+    def widened(total: Value, row: Value, first: int) -> Value:
+        factors = two_shorts(row, MULTIPLIERS_AT + first) if bits == 8 else constant(SHORTS, 1)
+        return _native(e, multiply_shorts, I32, factors, total)
 
     fitting = {4: 8, 5: 4, 6: 2, 8: 4}[bits]  # lines
     parts = []
     for first in range(0, count, fitting):
         totals = [SHORTS(None)] * len(rows)
         if bits == 8:
-            starts = [e.splat(e.load(I32, e.at(row, STARTS_AT + first))) for row in rows]
-            totals = [e.ir.bitcast(start, SHORTS) for start in starts]
+            totals = [two_shorts(row, STARTS_AT + first) for row in rows]
         quads = [e.at(row, 4 * first) for row in rows]
-        parts.append(widened(_accumulate(e, add, totals, islice(lines, fitting), quads)))
+        totals = _accumulate(e, add, totals, islice(lines, fitting), quads)
+        parts.append([widened(total, row, first) for total, row in zip(totals, rows, strict=True)])
     return [reduce(e.ir.add, sums) for sums in zip(*parts, strict=True)]

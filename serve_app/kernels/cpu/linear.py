@@ -19,6 +19,7 @@ from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 Rows = tuple[int, int]  # an address, and the bytes from one row to the next
 
 _INT8_IN_SHORTS = dot.sums_in_shorts(HOST, 8)
+_LARGEST_MULTIPLIER = 126  # or 127 once rounded, so that a block's product is exact as a float32
 # Of 32 packed inputs, by the matrix's NumberType.
 _BLOCK_BYTES = tuple(
     4 * BLOCK if kind < NumberType.INT8 else dot.block_bytes(HOST, ENCODINGS[kind].bits)
@@ -43,7 +44,9 @@ def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32
         for i in range(0, matrix.columns, LANES):
             v.store(packed, i, v.load(row, i))
         return
-    in_shorts = _INT8_IN_SHORTS and matrix.number_type == NumberType.INT8.value
+    if _INT8_IN_SHORTS and matrix.number_type == NumberType.INT8.value:
+        _pack_for_shorts(matrix.order, matrix.columns, row, packed)
+        return
     # A byte of 4-bit codes holds an even and an odd column, which are unpacked apart.
     evens_first = matrix.number_type >= NumberType.INT4.value
     # Read here, since any store might change `matrix` for all that the compiler knows.
@@ -52,7 +55,7 @@ def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32
     order = matrix.order
     for block in range(matrix.columns // BLOCK):
         a, b = _read(order, row, block * BLOCK), _read(order, row, block * BLOCK + LANES)
-        reach = v.maximum(_reach(a, in_shorts), _reach(b, in_shorts))
+        reach = v.maximum(v.magnitude(a), v.magnitude(b))
         largest = max(v.lane_max(reach), np.float32(1e-20))
         inverse = v.splat(np.float32(127) / largest)
         a, b = v.nearest(a * inverse), v.nearest(b * inverse)
@@ -64,10 +67,6 @@ def pack_input(matrix: Any, row: NDArray[np.float32], packed: NDArray[np.float32
         if sums_halves:
             packed[(at + dot.FIRST_MINUS_SUM_AT) // 4] = -v.lane_sum(a)
             packed[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(b)
-        if in_shorts:
-            starts = v.splat(-128)
-            v.store_two_shorts(packed, at + dot.STARTS_AT, v.quad_sums(v.pair_sums(a)) * starts)
-            v.store_two_shorts(packed, at + dot.STARTS_AT + 4, v.quad_sums(v.pair_sums(b)) * starts)
 
 
 @routine
@@ -76,12 +75,40 @@ def _read(order: int, row: NDArray[np.float32], column: int) -> Any:
 
 
 @routine
-def _reach(values: Any, in_shorts: bool) -> Any:
-    """Sizes that must scale to at most 127. Rounding adds up to 1 to a pair, and 4 to a sum."""
-    if not in_shorts:
-        return v.magnitude(values)
+def _pack_for_shorts(
+    order: int, columns: int, row: NDArray[np.float32], packed: NDArray[np.float32]
+) -> None:
+    """As `dot.sums_in_shorts` needs: each input is its code * its eight's multiplier * a scale."""
+    for block in range(columns // BLOCK):
+        a, b = _read(order, row, block * BLOCK), _read(order, row, block * BLOCK + LANES)
+        a_reach, b_reach = _reach(a), _reach(b)
+        largest = max(v.lane_max(v.maximum(a_reach, b_reach)), np.float32(1e-20))
+        scale = largest / np.float32(127 * _LARGEST_MULTIPLIER)
+        inverse = v.splat(np.float32(1) / scale)
+        at = block * _BLOCK_BYTES[NumberType.INT8.value]
+        a = _pack_half(a * inverse, a_reach * inverse, packed, at, 0)
+        b = _pack_half(b * inverse, b_reach * inverse, packed, at, 1)
+        packed[(at + dot.SCALE_AT) // 4] = scale
+        packed[(at + dot.MINUS_SUM_AT) // 4] = -v.lane_sum(a + b)
+
+
+@routine
+def _reach(values: Any) -> Any:
+    """Each eight's size that must scale to 127. Rounding adds up to 1 to a pair, and 4 to a sum."""
     pairs = v.pair_sums(v.magnitude(values))
-    return v.maximum(pairs, v.quad_sums(pairs) * v.splat(127 / 251))
+    return v.maximum(v.quad_maxima(pairs), v.quad_sums(pairs) * v.splat(127 / 251))
+
+
+@routine
+def _pack_half(values: Any, reach: Any, packed: NDArray[np.float32], at: int, half: int) -> Any:
+    """Store 16 inputs, given in units of the block's scale. Return them as they were rounded."""
+    multipliers = v.nearest(v.fma(reach, v.splat(1 / 127), v.splat(0.51)))  # upwards, and never 0
+    codes = v.nearest(values / multipliers)
+    starts = v.quad_sums(v.pair_sums(codes)) * v.splat(-128)
+    v.store_bytes(packed, at + LANES * half, codes, False)
+    v.store_two_shorts(packed, at + dot.STARTS_AT + 4 * half, starts)
+    v.store_two_shorts(packed, at + dot.MULTIPLIERS_AT + 4 * half, multipliers)
+    return codes * multipliers
 
 
 @routine

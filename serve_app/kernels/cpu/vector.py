@@ -113,8 +113,12 @@ def store_two_shorts(e: Emitter, array: Value, offset: Value, whole: Value) -> N
     e.store(e.pick(e.ir.trunc(e.ir.fptosi(whole, INTS), HALVES), [0, 2]), e.at(array, offset))
 
 
+def _partners(e: Emitter, vector: Value, distance: int) -> Value:
+    return e.pick(vector, [lane ^ distance for lane in range(LANES)])
+
+
 def _add_partner(e: Emitter, vector: Value, distance: int) -> Value:
-    return e.ir.fadd(vector, e.pick(vector, [lane ^ distance for lane in range(LANES)]))
+    return e.ir.fadd(vector, _partners(e, vector, distance))
 
 
 @primitive(VECTOR, VECTOR)
@@ -127,6 +131,14 @@ def pair_sums(e: Emitter, vector: Value) -> Value:
 def quad_sums(e: Emitter, vector: Value) -> Value:
     """Each lane gets the sum of every fourth lane, counting from itself."""
     return _add_partner(e, _add_partner(e, vector, 4), 8)
+
+
+@primitive(VECTOR, VECTOR)
+def quad_maxima(e: Emitter, vector: Value) -> Value:
+    """Each lane gets the largest of every fourth lane, counting from itself."""
+    for distance in (4, 8):
+        vector = _larger(e, vector, _partners(e, vector, distance))
+    return vector
 
 
 def _larger(e: Emitter, a: Value, b: Value) -> Value:

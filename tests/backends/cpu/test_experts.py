@@ -8,8 +8,6 @@ import torch
 
 from serve_app.backends.cpu import disk_cache, experts, weights
 from serve_app.engine.batch import Batch, Chunk
-from serve_app.kernels.cpu.dot import sums_in_shorts
-from serve_app.kernels.cpu.isa import HOST
 from serve_app.kernels.cpu.matrix import NumberType
 from tests.support.families import LAYOUTS
 from tests.support.models import engine_for, job, logits_in_chunks, relative_error, tiny_model
@@ -48,16 +46,9 @@ def test_a_gate_and_an_up_that_cannot_share_a_matrix(mixtral, runner, monkeypatc
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_quantized_experts_stay_near(runner, tmp_path):
     """Every expert is chosen, or rounding would change some token's choice."""
-
-    def error_of(family, **layout):
-        model = tiny_model(tmp_path / family, family, **layout)
-        engine = engine_for(tmp_path / family, runner=runner, quantize="int8")
-        want = model(torch.tensor([TOKENS])).logits[0].detach()
-        return relative_error(logits_in_chunks(engine.runner, TOKENS), want)
-
-    # Without VNNI, x86 gives activations one bit fewer. There a dense model misses 0.03 too.
-    bound = error_of("llama") if runner == "fused" and sums_in_shorts(HOST, 8) else 0.03
-    assert 1e-4 < error_of("mixtral", num_local_experts=3, num_experts_per_tok=3) < bound
+    model = tiny_model(tmp_path, "mixtral", num_local_experts=3, num_experts_per_tok=3)
+    got = logits_in_chunks(engine_for(tmp_path, runner=runner, quantize="int8").runner, TOKENS)
+    assert 1e-4 < relative_error(got, model(torch.tensor([TOKENS])).logits[0].detach()) < 0.03
 
 
 def test_experts_are_packed_and_cached_while_routers_keep_their_floats(
