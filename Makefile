@@ -3,6 +3,7 @@ CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 # The GPU targets install nothing, so that they also run where there is no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: setup serve test test-slow test-arm test-gpu lint wheel bench bench-gpu soak
 
@@ -22,10 +23,10 @@ serve: .venv/servable
 	@$(BIN)/tokenray serve '$(CONFIG)' $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-arm:
 	tests/kernels/on-arm $(ARGS)

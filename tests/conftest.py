@@ -23,12 +23,14 @@ STARTS_RAY = (
     "launcher/test_serving",
     "test_scaling",
     "test_managing",
+    "test_monitoring",
+    "test_retrieval",
 )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """`make test` has two workers. One takes all that start Ray, since two Rays starve a laptop."""
+    """The tests have two workers. One takes all that start Ray, since two Rays starve a laptop."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
 

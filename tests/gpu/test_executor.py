@@ -36,6 +36,8 @@ PROMPTS = [np.random.default_rng(n).integers(3, 331, n).tolist() for n in (30, 2
 GPUS = CudaGpus if HAS_CUDA else CpuAsGpus
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA GPU")
 
+pytestmark = pytest.mark.slow  # without a GPU, whole models go through Triton's interpreter
+
 
 @pytest.fixture
 def tiny(tmp_path):
