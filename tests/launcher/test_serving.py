@@ -162,7 +162,9 @@ def test_the_wheel_serves_elsewhere_and_a_second_signal_stops_it(installed, mode
         assert shell(f"{shown} --silent | head -n 1").startswith('data: {"id":"chatcmpl')
         readme = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
         example = readme.replace(":8000", f":{server.port}").replace("smollm2", "tiny")
-        (tmp_path / "example.py").write_text(example.replace("stream=", "max_tokens=20, stream="))
+        # Left to itself, this random model says nothing once in 30 times.
+        settled = "max_tokens=20, temperature=0, extra_body={'ignore_eos': True}, stream="
+        (tmp_path / "example.py").write_text(example.replace("stream=", settled))
         assert shell("python example.py").strip()
         assert shell("echo a | tokenray chat --temperature 0 --max-tokens 20").strip()
         assert re.search(r"^tiny +ready .* cpu +fused", shell("tokenray status"), re.M)
