@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # its threads spin while they wait for one that has lost its core
 
+gc.set_threshold(10_000)  # at the usual 700, collecting takes a tenth of the tests' time
+
 STARTS_RAY = (
     "server/",
     "cluster/test_fake_nodes",
@@ -33,6 +36,14 @@ def pytest_collection_modifyitems(config, items):
     """The tests have two workers. One takes all that start Ray, since two Rays starve a laptop."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports what it still holds as leaked
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,5 @@
 import gc
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -43,3 +44,31 @@ def _fp8_as_hardware_rounds_it(monkeypatch):
         return convert(values, source, target, mode)
 
     monkeypatch.setattr(interpreter, "_convert_float", round_to_nearest)
+
+
+@pytest.fixture(autouse=True)
+def _a_quicker_interpreter(monkeypatch):
+    """Triton's interpreter spends half of its time on work that changes no result."""
+    if HAS_CUDA:
+        return
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    # It computes whether each integer overflows, but looks at the answer only when debugging.
+    builder = interpreter.interpreter_builder
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
+
+    # It patches `triton.language` at each call within a kernel, though once a module would do.
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    scopes = {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_anew(*arguments, **keywords):
+        scopes.clear()  # the last launch took its patches back
+        return launch(*arguments, **keywords)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_anew)

@@ -54,9 +54,10 @@ class Emulator(Emitter):
         if "pshuf" in name:
             table, indices = args
             looked_up = result(None)
-            for i in range(result.count):  # within each 16 bytes
-                index = b.add(b.zext(b.extract_element(indices, I32(i)), I32), I32(i // 16 * 16))
-                looked_up = b.insert_element(looked_up, b.extract_element(table, index), I32(i))
+            for index in range(16):  # within each 16 bytes
+                entries = self.pick(table, [i // 16 * 16 + index for i in range(result.count)])
+                is_asked = b.icmp_unsigned("==", indices, constant(indices.type, index))
+                looked_up = b.select(is_asked, entries, looked_up)
             return looked_up
         if "sdot" in name:
             return b.add(args[0], self._sums(b.sext, *args[1:], 4))
@@ -108,7 +109,7 @@ def test_compiles_to_its_instruction(instruction_set, triple, features, instruct
 def test_products_are_exact(instruction_set, bits, extreme, monkeypatch):
     monkeypatch.setattr(dot, "_pinned", lambda e, vector: vector)  # it names a register
     module, shift = module_for(Emulator, instruction_set, bits)
-    machine = binding.Target.from_default_triple().create_target_machine()
+    machine = binding.Target.from_default_triple().create_target_machine(opt=0)  # quicker
     compiled = binding.create_mcjit_compiler(module, machine)
     product = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(
         compiled.get_function_address("product")
