@@ -68,9 +68,7 @@ def server(folder, answers, faults):
     content["applications"][0]["deployments"] = [two]
     config.write_text(yaml.safe_dump(content))
     gpu = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "0"}
-    with running(
-        config, ("tokenray", "serve", "--log", "-"), **gpu, **faults.environment
-    ) as server:
+    with running(config, **gpu, **faults.environment) as server:
         wait_for(lambda: "is serving at" in server.log or server.process.poll() is not None, 300)
         assert "is serving at" in server.log, server.log
         server.config = config

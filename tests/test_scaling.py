@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.support.models import SMOLLM, llama_style_tokenizer, tiny_model
-from tests.support.server import running, wait_for, write_config
+from tests.support.server import SERVE_RUN, running, wait_for, write_config
 from tests.support.spelling import token_bytes
 from tests.support.vision import (
     data_url,
@@ -64,7 +64,7 @@ def server(smollm, llava, faults, folder):
     content["applications"].append(content["applications"][0] | misspelt)
     config.write_text(yaml.safe_dump(content))
     gpus = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "CUDA_VISIBLE_DEVICES": "5,7"}
-    with running(config, **gpus, **faults.environment) as server:
+    with running(config, SERVE_RUN, **gpus, **faults.environment) as server:
         server.wait_until_ready()
         yield server
 
@@ -87,6 +87,13 @@ def test_four_quarters_land_on_one_of_two_logical_gpus(server):
 
 def test_bare_serve_run_logs_the_line_that_the_launcher_would_show(server):
     wait_for(lambda: "tokenray: args.models[0]: unknown key 'thread'" in server.log, 120)
+
+
+def test_the_ingress_loads_neither_torch_nor_the_kernels(server):
+    """Only here, since all that the launcher forks share its copy of the kernels' compiler."""
+    assert not [
+        name for name in server.ingress_libraries() if "torch" in name or "llvmlite" in name
+    ]
 
 
 def test_a_replica_imports_a_registered_runner(server):

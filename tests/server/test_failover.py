@@ -10,7 +10,7 @@ import pytest
 from tests.support.faulty import HANGING_PROMPT
 from tests.support.server import has_ended, wait_for
 
-LENGTH = 3000
+LENGTH = 1000  # under the brake, far more than a model makes while a test disturbs it
 SCHEMA = {"type": "array", "items": {"enum": ["abc", "xyz", 12]}, "minItems": 600, "maxItems": 600}
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 COMPLETIONS = [

@@ -1,4 +1,4 @@
-"""A real `serve run`, kept on this machine."""
+"""A real server, kept on this machine."""
 
 import json
 import os
@@ -25,6 +25,9 @@ from serve_app.launcher.local_ray import RAY_DEFAULTS
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+# The launcher forks Ray's workers, so its replicas start several times sooner than `serve run`'s.
+LAUNCHER = ("tokenray", "serve", "--log", "-")
+SERVE_RUN = ("serve", "run")
 
 # Above the ports of Ray's workers, and below those that the system hands out. Many of Ray's
 # servers ask the system for one, and could get ours before the proxy has bound it.
@@ -111,6 +114,12 @@ class Server(Clients):
     def log(self):
         return self._log.read_text()
 
+    def ingress_libraries(self):
+        [ingress] = [p for p in self.process.children(True) if ":ingress" in "".join(p.cmdline())]
+        libraries = {Path(region.path).name for region in ingress.memory_maps()}
+        assert any("tokenizers" in name or "pydantic" in name for name in libraries)
+        return libraries
+
     def wait_until_ready(self):
         def ready():
             assert self.process.poll() is None, self.log
@@ -124,7 +133,7 @@ class Server(Clients):
 
 
 @contextmanager
-def running(config, command=("serve", "run"), **environment):
+def running(config, command=LAUNCHER, **environment):
     home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, since Ray's socket paths have a limit
     # With this file in its HOME, Ray does not ask the cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
