@@ -216,6 +216,7 @@ def test_a_bad_image_is_a_400(server, model, url, message):
         ask_about(server, url, model)
 
 
+@pytest.mark.slow
 def test_the_example_runner(smollm):
     example = yaml.safe_load((ROOT / "examples/custom_runner.yaml").read_text())
     _, [spec] = describe_all(example["applications"][0]["args"])

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 # A block's shared memory on a T4; on an A10G, which has less than an A100; on an L4; and an H100.
 SHARED_KIB = {75: 64, 80: 99, 89: 99, 90: 227}
@@ -37,7 +38,6 @@ def compiled():
         return dict(zip(SHARED_KIB, pool.map(compile_for, SHARED_KIB), strict=True))
 
 
-@pytest.mark.slow
 def test_every_kernel_compiles_and_fits(compiled):
     sources = "".join(path.read_text() for path in ROOT.glob("serve_app/kernels/cuda/*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
@@ -46,7 +46,6 @@ def test_every_kernel_compiles_and_fits(compiled):
         assert [k for k in kernels if k.shared > SHARED_KIB[capability] << 10] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_nothing_spills_and_loops_load_ahead(capability, compiled):
     kernels = compiled[capability]
@@ -55,7 +54,6 @@ def test_nothing_spills_and_loops_load_ahead(capability, compiled):
     assert sum(k.kernel == "_choose" for k in kernels) == 1  # wherever its masks begin
 
 
-@pytest.mark.slow
 def test_four_bits_take_few_instructions_a_weight(compiled):
     loops = [k for k in compiled[90] if k.kernel == "_multiply" and k.case.startswith("int4")]
     assert len(loops) == 4

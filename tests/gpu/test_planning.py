@@ -145,6 +145,7 @@ def host_tensor_bytes():
     return sum(tensor.nbytes for tensor in tensors if tensor.device.type == "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("four_bits", "settings"),
     [(True, {}), (False, {"dtype": "float16"}), (False, {"quantize": "int4"})],

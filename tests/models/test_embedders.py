@@ -41,6 +41,7 @@ def their_scores(folder):
     return [model.predict((QUERY, text)) for text in TEXTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "runner"),
     [

@@ -139,6 +139,7 @@ def test_a_model_that_was_saved_without_its_head(family, tmp_path):
     np.testing.assert_allclose(got, model(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_real_granite_4():
     folder = ModelFiles.locate("ibm-granite/granite-4.0-350m").weights_folder()
     chat = [{"role": "user", "content": "What is the capital of France?"}]

@@ -124,6 +124,7 @@ def test_generated_gets(server, schema, path):
     run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", POSTS)
 def test_generated_posts(server, schema, path):
     """No 500 and no hang, and the server accepts nothing that the document rules out."""

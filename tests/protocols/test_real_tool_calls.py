@@ -13,6 +13,7 @@ def tool(name, **properties):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
+@pytest.mark.slow
 def test_granite_calls_a_tool_and_answers_from_its_result():
     spec = spec_for("ibm-granite/granite-4.0-350m", name="m", threads=1)
     messages = [{"role": "user", "content": "How warm is it in Oslo?"}]

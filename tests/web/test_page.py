@@ -13,6 +13,8 @@ from tests.support.local import Scripted, serving
 from tests.support.models import spec_for
 from tests.support.server import wait_for
 
+pytestmark = pytest.mark.slow
+
 NAME = "<i>small</i>"
 LONG_NAMES = [f"an-owner-of-models/A-Model-3.1-8B-Instruct-GGUF:{kind}" for kind in ("Q4", "Q8")]
 
@@ -192,7 +194,6 @@ def test_all_outlasts_a_reload_and_going_back(chat, model):
     assert model.jobs[-1].sampling.seed == 7
 
 
-@pytest.mark.slow
 def test_a_wait_is_explained(chat, model):
     model.script = ["Before after"]
     start, middle = model.pause_at(0), model.pause_at(1)

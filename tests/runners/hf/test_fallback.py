@@ -116,6 +116,7 @@ def test_a_runner_that_was_asked_for_says_why_it_cannot(tmp_path):
         engine_for(tmp_path, runner="paged")
 
 
+@pytest.mark.slow
 def test_distilgpt2():
     folder = ModelFiles.locate("distilbert/distilgpt2").weights_folder()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
