@@ -101,7 +101,9 @@ class RayHost:
         monitor = DeploymentMonitor(handle.app_name, handle.deployment_name)
         while self._is_deployed(revision):
             snapshot = await monitor.fetch()
-            if snapshot.error or len(snapshot.actor_names) >= snapshot.replicas_wanted:
+            is_settled = snapshot.error or len(snapshot.actor_names) >= snapshot.replicas_wanted
+            # A large load can starve the controller, whose silence says nothing of the model.
+            if is_settled and snapshot.state != "unknown":
                 return snapshot.error
             await asyncio.sleep(_STEP_S)
         return None

@@ -19,7 +19,15 @@ import yaml
 from numba.core.caching import UserProvidedCacheLocator
 
 from serve_app.kernels.cpu import jit
-from tests.support.server import BIN, ROOT, Clients, free_port, wait_for, write_config
+from tests.support.server import (
+    BIN,
+    ROOT,
+    Clients,
+    free_port,
+    process_named,
+    wait_for,
+    write_config,
+)
 
 pytestmark = pytest.mark.slow  # each starts a Ray of its own
 
@@ -95,6 +103,22 @@ def test_ctrl_c_finishes_running_and_queued_requests_and_leaves_no_process(model
             assert second.result()[-1].usage.completion_tokens == 5
             assert server.process.wait(120) == 0
         assert living(descendants) == []
+
+
+def test_a_pause_of_the_controller_does_not_end_the_launch(model, faults, tmp_path):
+    late = {"name": "tiny", "runner": "tests.support.faulty:LoadsLate"}
+    config = write_config(tmp_path, [model | late])
+    environment = faults.environment | {"PYTHONPATH": str(ROOT)}
+    with launched(BIN, tmp_path, config, "--log", "-", **environment) as server:
+        with faults.hold_loading():
+            wait_for(lambda: "held while loading" in server.shown(), 600)
+            wait_for(lambda: server.get("/health").ok)
+            controller = process_named(server, "ServeController")
+            controller.suspend()
+            for _ in range(2):  # so that the launcher's own question has timed out too
+                assert server.status("tiny")["state"] == "unknown"
+            controller.resume()
+        wait_until_serving(server)
 
 
 def test_the_launcher_says_why_and_exits_when_the_raylet_dies(model, tmp_path):

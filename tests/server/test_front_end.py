@@ -3,11 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import psutil
 import pytest
 import requests
 
-from tests.support.server import has_ended, running, wait_for, write_config
+from tests.support.server import has_ended, process_named, running, wait_for, write_config
 
 QUESTION = {"model": "tiny", "prompt": "a is", "seed": 1, "max_tokens": 5}
 
@@ -73,7 +72,8 @@ class TestLosses:
         wait_for(lambda: server.get("/health").ok)
 
     def test_a_request_in_a_frozen_ingress_gets_its_apis_error(self, server, faults):
-        body = {"max_tokens": 5000, "messages": [{"role": "user", "content": "a"}]}
+        messages = [{"role": "user", "content": "a"}]
+        body = {"max_tokens": 5000, "temperature": 0, "messages": messages}
         with ThreadPoolExecutor(1) as pool, faults.brake("tiny"):
             reply = pool.submit(server.post, "/v1/messages", body)
             wait_for(lambda: server.status("tiny")["replicas"][0]["running"])
@@ -92,14 +92,6 @@ class TestLosses:
         wait_for(lambda: has_ended(proxy), 40)  # with Ray's own settings, a freeze lasts longer
         wait_for(lambda: is_healthy(server), 120)
         check_that_streams_at_once_are_as_alone(server, "tiny", faults)
-
-
-def process_named(server, title):
-    for process in server.process.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if title in "".join(process.cmdline()[:1]):
-                return process
-    raise LookupError(title)
 
 
 def is_healthy(server):

@@ -26,6 +26,9 @@ class Faults:
         """
         return self._switched_on(f"brake-{model}", str(from_position))
 
+    def hold_loading(self):
+        return self._switched_on("hold")
+
     def hang_once(self):
         return self._switched_on("hang")
 
@@ -50,6 +53,16 @@ def _switch(name):
 class NeverLoads(FusedRunner):
     def __init__(self, context):
         time.sleep(3600)
+
+
+class LoadsLate(FusedRunner):
+    """Obeys `Faults.hold_loading`."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        print("held while loading", flush=True)
+        while _switch("hold").exists():
+            time.sleep(0.1)
 
 
 class Braked(FusedRunner):

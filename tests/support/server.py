@@ -51,6 +51,14 @@ def has_ended(process):
         return True
 
 
+def process_named(server, title):
+    for process in server.process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if title in "".join(process.cmdline()[:1]):
+                return process
+    raise LookupError(title)
+
+
 def free_port():
     for port in _unused_ports:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
@@ -115,7 +123,7 @@ class Server(Clients):
         return self._log.read_text()
 
     def ingress_libraries(self):
-        [ingress] = [p for p in self.process.children(True) if ":ingress" in "".join(p.cmdline())]
+        ingress = process_named(self, ":ingress")
         libraries = {Path(region.path).name for region in ingress.memory_maps()}
         assert any("tokenizers" in name or "pydantic" in name for name in libraries)
         return libraries
