@@ -35,6 +35,7 @@ def quantize(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "bits", "group"), [("llama", 4, 64), ("llama", 3, -1), ("gpt2", 8, 32)]
 )

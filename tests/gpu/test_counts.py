@@ -16,6 +16,7 @@ from tests.gpu.launches import counting_launches
 products = pytest.importorskip("serve_app.kernels.cuda.products")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("four_bits", [False, True], ids=["16 bits", "4 bits with act-order"])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_layer_is_ten_launches(family, four_bits, tmp_path, use_gpus):

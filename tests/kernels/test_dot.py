@@ -7,6 +7,7 @@ Intel's and Arm's manuals say they do.
 import ctypes
 import platform
 import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,13 @@ def test_compiles_to_its_instruction(instruction_set, triple, features, instruct
     )
 
 
+@cache
+def emulated(instruction_set, bits):
+    module, shift = module_for(Emulator, instruction_set, bits)
+    machine = binding.Target.from_default_triple().create_target_machine(opt=0)  # quicker
+    return binding.create_mcjit_compiler(module, machine), shift
+
+
 @pytest.mark.parametrize("extreme", [False, True])
 @pytest.mark.parametrize("bits", [4, 5, 6, 8, "fp4"])
 @pytest.mark.parametrize(
@@ -108,9 +116,7 @@ def test_compiles_to_its_instruction(instruction_set, triple, features, instruct
 )
 def test_products_are_exact(instruction_set, bits, extreme, monkeypatch):
     monkeypatch.setattr(dot, "_pinned", lambda e, vector: vector)  # it names a register
-    module, shift = module_for(Emulator, instruction_set, bits)
-    machine = binding.Target.from_default_triple().create_target_machine(opt=0)  # quicker
-    compiled = binding.create_mcjit_compiler(module, machine)
+    compiled, shift = emulated(instruction_set, bits)
     product = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(
         compiled.get_function_address("product")
     )

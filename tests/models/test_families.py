@@ -85,7 +85,7 @@ def test_logits_match_transformers(variant, tmp_path):
         np.testing.assert_allclose(got, want, atol=1e-4, err_msg=runner)
 
 
-@pytest.mark.parametrize("runner", ["auto", "fused-gpu"])
+@pytest.mark.parametrize("runner", ["auto", pytest.param("fused-gpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_answers_in_a_batch_from_the_prefix_cache_and_after_preemption(family, runner, tmp_path):
     model = tiny_model(tmp_path, family, **LAYOUTS[family])

@@ -69,6 +69,7 @@ def logits_on_ranks(folder, ranks, tokens, adapter=None, **settings):
     return first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_gives_transformers_logits(variant, tmp_path):
     ranks, layout = VARIANTS[variant]

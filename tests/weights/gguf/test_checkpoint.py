@@ -138,6 +138,7 @@ def error_of(path, model, adapter=None, **settings):
     return relative_error(got, model(torch.tensor([TOKENS])).logits[0].detach().numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_architecture_equals_transformers(layout, tmp_path):
     family, settings = LAYOUTS[layout]
