@@ -38,16 +38,16 @@ def running(tiny_spec, file):
 
 @pytest.fixture
 def server(running, file):
-    """`lines(count)` waits for that many requests to end, and returns what was logged of each."""
+    """`lines(count)` returns what was logged of the test's requests, which must be that many."""
+    running.take_finished()
     file.write_text(f"{KEY}\n{OTHER}\n")
-    running.model.script[:], running.finished[:] = ["ab"] * 9, []
+    running.model.script[:], endings = ["ab"] * 9, []
     logged, logger, handler = [], logging.getLogger("ray.serve"), logging.Handler()
     handler.emit = lambda record: logged.append(record.getMessage())
 
     def lines(count):
-        wait_for(lambda: len(running.finished) >= count)
+        endings.extend((record.id, status) for record, status in running.take_finished())
         found = [json.loads(text[8:]) for text in logged if text.startswith("request ")]
-        endings = [(record.id, status) for record, status in running.finished]
         assert [(line["id"], line["status"]) for line in found] == endings
         assert len(found) == count
         return found
@@ -213,6 +213,7 @@ def test_a_client_that_left_is_499(server):
     with server.socket(f"/api/v1/stream?api_key={KEY}") as socket:
         socket.send("private")
         socket.recv(30)
-    with pytest.raises(requests.Timeout):
-        requests.post(f"{server.url}/v1/messages", json=ASK, headers=WITH_KEY, timeout=(30, 0.2))
+    jobs = len(server.model.jobs)
+    with server.send_unread("/v1/messages", WITH_KEY, **ASK):
+        wait_for(lambda: len(server.model.jobs) > jobs)
     assert statuses(server, 3) == [499] * 3

@@ -107,9 +107,9 @@ def test_over_grpc(server):
         ({"gen_conf": {"stop_strings": ["x"] * 3}}, 400),
         ({"x": "a" * 2000}, 413),
     ):
-        server.finished.clear()
+        server.take_finished()
         server.jina({"message": [TURN]} | change, request_id="grpc")
-        assert [ending for record, ending in server.finished if record.id == "grpc"] == [status]
+        assert [ending for _, ending in server.take_finished()] == [status]
 
 
 def test_images_and_pixels(tmp_path):

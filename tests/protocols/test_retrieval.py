@@ -11,7 +11,6 @@ from serve_app.weights.files import ModelFiles
 from tests.support.local import Scripted, serving
 from tests.support.models import spec_for
 from tests.support.retrieval import CROSS_ENCODER, MINILM, QUERY, TEXTS, byte_vocabulary_for_openais
-from tests.support.server import wait_for
 
 LONG = "word " * 300  # the embedder takes 256 tokens
 EMBED = "/v1/embeddings"
@@ -61,7 +60,7 @@ def test_openais_sdk(server, theirs):
     assert_close([item.embedding for item in reply.data], theirs.encode(TEXTS))
     tokens = sum(map(len, theirs.tokenizer(TEXTS)["input_ids"]))
     assert (reply.model, reply.usage.prompt_tokens) == ("minilm", tokens)
-    assert wait_for(lambda: server.finished)[-1][0].prompt_tokens == tokens
+    assert server.take_finished()[-1][0].prompt_tokens == tokens
 
 
 def test_every_form_of_input(server, theirs):

@@ -157,6 +157,7 @@ def test_any_frame_gets_its_last_frame(server, fields, action):
         assert {"response", "error"} & {*json.loads(first.recv(30))}
         text, error = textgen(second, fields)
         assert error or text.endswith(" b")
+    server.take_finished()  # the first answer was left unread, and may still use the script
     server.model.script.clear()
 
 

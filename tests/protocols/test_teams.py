@@ -53,7 +53,8 @@ def running(tiny_spec, tmp_path_factory):
 
 @pytest.fixture
 def server(running):
-    running.model.script[:], running.finished[:] = ["ab"] * 20, []
+    running.take_finished()
+    running.model.script[:] = ["ab"] * 20
     return running
 
 
@@ -109,12 +110,9 @@ def test_a_key_is_charged_the_tokens_of_its_reply_and_an_answer_is_never_cut(ser
 def test_a_prompt_is_charged_before_its_first_token(server):
     key = new_key(server, "tpm=5")
     server.model.script[:], jobs = ["", ...], len(server.model.jobs)
-    with pytest.raises(requests.Timeout):
-        requests.post(
-            f"{server.url}/v1/messages", json=ASK, headers={"x-api-key": key}, timeout=0.2
-        )
-    wait_for(lambda: len(server.model.jobs) > jobs)
-    assert call(server, key, "/v1/messages", ASK).status_code == 429
+    with server.send_unread("/v1/messages", {"x-api-key": key}, **ASK):
+        wait_for(lambda: len(server.model.jobs) > jobs)
+        assert call(server, key, "/v1/messages", ASK).status_code == 429
 
 
 def test_a_model_that_a_key_may_not_use_is_403_and_unlisted(server):
@@ -145,7 +143,7 @@ def test_usage_is_the_sum_of_the_replies_and_is_for_admins(server):
     key = new_key(server, "name='Team A'")
     replies = [call(server, key, "/v1/chat/completions", ASK | {"n": n}).json() for n in (1, 3)]
     call(server, key, "/v1/chat/completions", ASK | {"messages": []})
-    wait_for(lambda: len(server.finished) == 3)
+    assert len(server.take_finished()) == 3
     prompt, completion = (
         str(sum(reply["usage"][f"{part}_tokens"] for reply in replies))
         for part in ("prompt", "completion")
@@ -167,5 +165,5 @@ def test_the_record_has_the_replicas_account_of_the_first_token(server, monkeypa
 
     monkeypatch.setattr(server.model, "generate", generate)
     call(server, "boss", "/v1/messages", ASK)
-    [(record, _)] = wait_for(lambda: server.finished)
+    [(record, _)] = server.take_finished()
     assert (record.replica, record.cold_start_s, record.prefill_s) == ("r2", 7, 2)

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.support.local import Scripted, serving
-from tests.support.server import wait_for
 from tests.support.sockets import exllama, textgen
 
 ASK = [{"role": "user", "content": "is it"}]
@@ -31,14 +30,14 @@ def running(tiny_spec):
 
 @pytest.fixture
 def server(running):
+    running.take_finished()
     running.model.script[:] = ["ab"] * 4
     running.model.jobs.clear()
-    running.finished.clear()
     return running
 
 
 def recorded(server):
-    [(record, _)] = wait_for(lambda: server.finished)
+    [(record, _)] = server.take_finished()
     return record.prompt_tokens, record.cached_tokens, record.completion_tokens
 
 

@@ -78,13 +78,16 @@ class Scripted(AlwaysReady):
 
     async def generate(self, job, again):
         self.jobs.append(job)
-        for token in self.tokenizer.encode(self.script.pop(0), add_special_tokens=False):
+        text, ending = self.script.pop(0), None
+        # Taken now, or a client that leaves early would hand it on to the next request.
+        if self.script and not isinstance(self.script[0], str):
+            ending = self.script.pop(0)
+        for token in self.tokenizer.encode(text, add_special_tokens=False):
             yield Progress([token])
-        if self.script and isinstance(self.script[0], Exception):
-            raise self.script.pop(0)
-        if self.script and self.script[0] is ...:
-            self.script.pop(0)
+        if ending is ...:
             await asyncio.Event().wait()
+        if ending:
+            raise ending
         yield Progress([self.tokenizer.eos_token_id], finish_reason="stop")
 
 
@@ -165,19 +168,42 @@ def _jina(gate, document, **metadata):
         return thread.submit(asyncio.run, frames()).result()[-1].data
 
 
+class RecordingGate(Gate):
+    def __init__(self, service, config):
+        self._endings, self._open = [], []
+        super().__init__(service, config, lambda *ending: self._endings.append(ending))
+
+    @contextmanager
+    def request(self, request_id, *arguments):
+        self._open.append(request_id)
+        try:
+            with super().request(request_id, *arguments) as context:
+                yield context
+        finally:
+            self._open.remove(request_id)
+
+    def take_finished(self):
+        """The (record, status) of each request since the last call.
+
+        It waits for those that are open, since a request ends after its client has the reply.
+        """
+        wait_for(lambda: not self._open)
+        taken, self._endings = self._endings, []
+        return taken
+
+
 @contextmanager
 def serving(spec, model, *others, **settings):
-    """The clients have `finished`, a list of (record, status), and `jina`, to call stream_doc.
+    """The clients have the gate's `take_finished`, and `jina`, to call stream_doc.
 
     `others` are the specs of more models, which get real engines.
     """
     config, clients = Config(models=[spec.config], **settings), Clients(free_port())
-    clients.finished = []
     clients.others = {other.card.name: LocalEngine(other) for other in others}
     folder = tempfile.TemporaryDirectory()
     clients.manager = LocalManager(config, [model, *clients.others.values()], folder.name)
-    service = clients.manager.service
-    gate = Gate(service, config, lambda *ending: clients.finished.append(ending))
+    gate = RecordingGate(clients.manager.service, config)
+    clients.take_finished = gate.take_finished
     api, clients.jina = create_api(gate), partial(_jina, gate)
     server = uvicorn.Server(uvicorn.Config(api, "127.0.0.1", clients.port, log_level="error"))
     thread = threading.Thread(target=server.run)

@@ -1,5 +1,6 @@
 """A real server, kept on this machine."""
 
+import http.client
 import json
 import os
 import random
@@ -99,13 +100,11 @@ class Clients:
     def status(self, model):
         return self.get("/status").json()["models"][model]
 
-    def send_unread(self, **body):
-        """Send a completion request, and return its socket, open and unread."""
-        data = json.dumps(body).encode()
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
-        return connection
+    def send_unread(self, path="/v1/completions", headers=None, **body):
+        """Send a request, and return its socket, open and unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection.request("POST", path, json.dumps(body), headers or {})
+        return connection.sock
 
     def socket(self, path, **options):
         return connect(f"ws://127.0.0.1:{self.port}{path}", proxy=None, **options)
