@@ -47,7 +47,8 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
-    """Ray's tests are the longest chain, and the only ones with time-outs, so others give way."""
+    torch.default_generator.manual_seed(0)  # or random weights would depend on the tests before
+    # Ray's tests are the longest chain, and the only ones with time-outs, so others give way.
     if "PYTEST_XDIST_WORKER" in os.environ and not starts_ray(item):
         os.nice(max(0, 5 - os.nice(0)))
 
