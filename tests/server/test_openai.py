@@ -1,4 +1,4 @@
-"""The real `serve run`, through the real SDK, against transformers."""
+"""A real server, through the real SDK, against transformers."""
 
 from contextlib import ExitStack
 from functools import partial
