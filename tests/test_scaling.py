@@ -19,7 +19,7 @@ from tests.support.vision import (
 )
 
 ASLEEP = {"autoscaling": {"min_replicas": 0}}
-QUICK = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 1}
+QUICK = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 3}
 QUEUE_S = 45
 
 pytestmark = pytest.mark.slow  # all of them, so that this server starts only once
