@@ -13,7 +13,9 @@ from serve_app.kernels.cpu.dot import BLOCK
 from serve_app.kernels.cpu.emit import FLOATS, I32, I64, INTS, LANES, Emitter, Value
 from serve_app.kernels.cpu.tiles import PREFETCH_BYTES
 
-AMX_ROWS = 2 * amx.ROWS  # which share one load of the weights
+# The rows that share one load of the weights. Memory idles while further rows pass over a tile.
+VECTOR_ROWS = 16
+AMX_ROWS = 2 * amx.ROWS
 
 _BLOCK_BYTES = 2 * BLOCK * LANES
 _WEIGHTS = 4  # a register. The sums are in 0 and 1, and their activations in 2 and 3
@@ -32,7 +34,7 @@ def _emit_vector_tile(
 ) -> None:
     b = e.ir
     kind = ir.FunctionType(FLOATS, [FLOATS, INTS, INTS])  # llvmlite has no type for bfloat16
-    for rows in e.each_case(count, range(1, e.isa.float_rows + 1)):
+    for rows in e.each_case(count, range(1, VECTOR_ROWS + 1)):
         sums = tiles.start_sums(e, initial, rows)
         inputs = tiles.row_pointers(e, x, rows)
         with e.loop(b.mul(blocks, I64(BLOCK // 2))) as pair:

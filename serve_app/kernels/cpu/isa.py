@@ -22,13 +22,16 @@ class InstructionSet:
     # `wide_part` at a time. It is on where it was measured to gain.
     wide_rows: int = 0
     wide_part: int = 0
+    prefetch_bytes: int = 2048  # how far ahead of their use the weights are asked for
     converts_float16: bool = True
     has_bfloat16: bool = False  # a product of two of them
     has_amx: bool = False
 
 
 AMX = InstructionSet("amx", "vnni", 512, 12, 8, 12, 12, has_bfloat16=True, has_amx=True)
-AVX512_BF16 = InstructionSet("avx512-bf16", "vnni", 512, 12, 8, 12, 12, has_bfloat16=True)
+AVX512_BF16 = InstructionSet(
+    "avx512-bf16", "vnni", 512, 12, 8, 16, 8, prefetch_bytes=4096, has_bfloat16=True
+)
 AVX512_VNNI = InstructionSet("avx512-vnni", "vnni", 512, 12, 8, 12, 12)
 AVX512 = InstructionSet("avx512", "pairs", 512, 12, 8)
 AVX_VNNI = InstructionSet("avx-vnni", "vnni", 256, 6, 4)

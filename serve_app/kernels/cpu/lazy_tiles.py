@@ -36,7 +36,7 @@ def tile_code(number_type: NumberType) -> TileCode:
     if number_type == NumberType.BFLOAT16_PAIRS:
         if amx.is_usable():
             return TileCode(bfloat16.AMX_ROWS, _compile(f"{name}_amx", bfloat16.amx_tile))
-        return TileCode(HOST.float_rows, _compile(name, bfloat16.vector_tile))
+        return TileCode(bfloat16.VECTOR_ROWS, _compile(name, bfloat16.vector_tile))
     if number_type == NumberType.FLOAT8:
         return TileCode(HOST.float_rows, _compile(name, format_tiles.float8_tile))
     if number_type < NumberType.INT8:

@@ -33,9 +33,10 @@ from serve_app.kernels.cpu.emit import (
     constant,
     primitive,
 )
+from serve_app.kernels.cpu.isa import HOST
 
 GROUP_BYTES = 3 * LANES  # a tile's float16 scales, then its uint8 zero points
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = HOST.prefetch_bytes
 
 _INT = types.int64
 _ROWS = types.UniTuple(types.int64, 2)
